@@ -1,0 +1,155 @@
+"""Checks a call's arguments and turns them into a `Problem`."""
+
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .problem import Problem, Sizes
+from .products import PRODUCTS, QUATERNION_PRODUCTS
+
+Ints = int | Sequence[int]
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+class Options(NamedTuple):
+    """A call's arguments other than its tensors, as the user gave them."""
+
+    dims: int
+    product: str
+    stride: Ints = 1
+    padding: Ints | str = 0
+    dilation: Ints = 1
+    groups: int = 1
+    transposed: bool = False
+    output_padding: Ints = 0
+
+
+def check_product(product: str) -> None:
+    if product not in QUATERNION_PRODUCTS:
+        raise ValueError(f"product={product!r} is unknown: use 'separable' or 'hamilton'")
+
+
+def check_channels(name: str, channels: int, groups: int = 1) -> None:
+    """Channel counts are real channels, so each group needs four equal parts."""
+    if not isinstance(groups, int | torch.SymInt) or groups < 1:
+        raise ValueError(f"groups={groups!r} must be a positive integer")
+    step = 4 * groups
+    if channels < step or channels % step:
+        below = max(channels, 0) // step * step
+        nearest = f"{below} or {below + step}" if below else f"{step}"
+        rule = "4 (the r, i, j and k parts)" if groups == 1 else f"{step} (4 parts × groups={groups})"
+        raise ValueError(f"{name}={channels} must be a positive multiple of {rule}: use {nearest}")
+
+
+def per_axis(name: str, value: Ints, dims: int, least: int) -> Sizes:
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    if len(values) == 1:
+        values *= dims
+    if len(values) != dims or not all(hasattr(v, "__index__") and v >= least for v in values):
+        raise ValueError(f"{name}={value!r} must be one integer or {dims} of them, each at least {least}")
+    return tuple(operator.index(v) for v in values)
+
+
+def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> int:
+    """Returns the output's channel count."""
+    dims, groups = options.dims, options.groups
+    if weight.dim() != dims + 2 or 0 in weight.shape[1:]:
+        first, second = ("in", "out") if options.transposed else ("out", "in")
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}, but must be "
+            f"({first}_channels, {second}_channels / (4 × groups)) and {dims} kernel axes, none empty"
+        )
+    if input.dim() != dims + 2:
+        raise ValueError(
+            f"input has shape {tuple(input.shape)}, but a {dims}D convolution takes "
+            f"{dims + 2} axes (batch, channels, *size), or {dims + 1} without the batch"
+        )
+    check_channels("weight.shape[0]", weight.shape[0], groups)
+    inputs, outputs = 4 * groups * weight.shape[1], weight.shape[0]
+    if options.transposed:
+        inputs, outputs = outputs, inputs
+    if input.shape[1] != inputs:
+        check_channels("the input's channels", input.shape[1], groups)
+        raise ValueError(
+            f"input has {input.shape[1]} channels, but a weight of shape {tuple(weight.shape)} with "
+            f"groups={groups} takes {inputs}: the weight's second axis counts quaternions (real channels / 4)"
+        )
+    if bias is not None and tuple(bias.shape) != (outputs,):
+        raise ValueError(f"bias has shape {tuple(bias.shape)}, but needs one value per output: ({outputs},)")
+    if input.dtype not in _DTYPES:
+        raise TypeError(f"input is {input.dtype}, but must be real floating point: convert it with .float()")
+    for name, other in (("weight", weight), ("bias", bias)):
+        if other is not None and (other.dtype != input.dtype or other.device != input.device):
+            raise TypeError(
+                f"input is {input.dtype} on {input.device} and {name} is {other.dtype} on {other.device}, "
+                "but they must match: move one with .to()"
+            )
+    return outputs
+
+
+def _is_channels_last(tensor: Tensor) -> bool:
+    """Whether a 2D or 3D operand keeps its channels innermost, also after slicing."""
+    if tensor.dim() < 4 or tensor.shape[1] == 1 or tensor.is_contiguous():
+        return False
+    axes = zip(tensor.shape[2:], tensor.stride()[2:], strict=True)
+    return all(0 < tensor.stride(1) < step for size, step in axes if size > 1)
+
+
+def _convolved(size: Sizes, spans: Sizes, stride: Sizes, padding: Ints | str) -> tuple[Sizes, Sizes]:
+    """The padding before each axis, and the output's size."""
+    if padding == "same":
+        if any(step != 1 for step in stride):
+            raise ValueError(f"padding='same' needs stride 1, not {stride}: give the padding as numbers")
+        return tuple((span - 1) // 2 for span in spans), size
+    if isinstance(padding, str) and padding != "valid":
+        raise ValueError(f"padding={padding!r} is unknown: use 'same', 'valid' or numbers")
+    before = per_axis("padding", 0 if isinstance(padding, str) else padding, len(size), 0)
+    axes = zip(size, before, spans, stride, strict=True)
+    return before, tuple((n + 2 * pad - span) // step + 1 for n, pad, span, step in axes)
+
+
+def _spread(
+    size: Sizes, spans: Sizes, stride: Sizes, dilation: Sizes, options: Options
+) -> tuple[Sizes, Sizes]:
+    """As `_convolved`, for a transposed convolution."""
+    if isinstance(options.padding, str):
+        raise ValueError(f"padding={options.padding!r} has no transposed form: give the padding as numbers")
+    before = per_axis("padding", options.padding, len(size), 0)
+    extra = per_axis("output_padding", options.output_padding, len(size), 0)
+    if any(e >= max(step, gap) for e, step, gap in zip(extra, stride, dilation, strict=True)):
+        raise ValueError(f"output_padding={extra} must be less than stride={stride} or dilation={dilation}")
+    axes = zip(size, before, spans, stride, extra, strict=True)
+    return before, tuple((n - 1) * step - 2 * pad + span + e for n, pad, span, step, e in axes)
+
+
+def describe(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Problem:
+    """The problem behind a batched call, or an error that says what is wrong with the call."""
+    check_product(options.product)
+    channels = _check_tensors(input, weight, bias, options)
+    size, kernel = tuple(input.shape[2:]), tuple(weight.shape[2:])
+    if any(n == 0 for n in size):
+        raise ValueError(f"input has shape {tuple(input.shape)}, but only its batch axis may be empty")
+    stride = per_axis("stride", options.stride, options.dims, 1)
+    dilation = per_axis("dilation", options.dilation, options.dims, 1)
+    spans = tuple(gap * (taps - 1) + 1 for gap, taps in zip(dilation, kernel, strict=True))
+    if options.transposed:
+        padding, result = _spread(size, spans, stride, dilation, options)
+    else:
+        padding, result = _convolved(size, spans, stride, options.padding)
+    if any(n < 1 for n in result):
+        raise ValueError(
+            f"an input of size {size} with padding={padding} and a kernel that spans {spans} leaves no "
+            "output: use a larger input, or change the padding or the kernel"
+        )
+
+    product, shapes = PRODUCTS[options.product], (tuple(input.shape), (input.shape[0], channels, *result))
+    if options.transposed:
+        product, shapes = product.adjoint, (shapes[1], shapes[0])
+    last = _is_channels_last(input) or _is_channels_last(weight)
+    return Problem(
+        product, *shapes, kernel, stride, padding, dilation, options.groups, last, input.dtype, input.device
+    )

@@ -1,0 +1,2 @@
+def unavailable() -> str | None:
+    return "not built"

@@ -1,0 +1,119 @@
+"""Routes a call: straight to its cached plan, through the operators of `ops`, or to the reference."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._functorch import is_legacy_batchedtensor
+from torch.autograd import forward_ad
+
+from . import backends, ops, reference
+from .arguments import Options, describe
+from .backends.base import Plan, channel_sums
+
+_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_MOST_PLANS = 4096
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+def _is_transformed() -> bool:
+    return _are_functorch_transforms_active() or _len_torch_dispatch_stack() > 0
+
+
+class QuaternionConvolution(torch.autograd.Function):
+    """An eager call. The operators' dispatch would cost more than a small convolution does."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, plan: Plan, transposed: bool
+    ) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.call = plan, transposed
+        return plan.input_grad(x, weight, bias) if transposed else plan.forward(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        (x, weight), (plan, transposed), needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[:3]
+        if (
+            torch.is_grad_enabled()
+            or type(dy) not in _PLAIN
+            or _is_transformed()
+            or is_legacy_batchedtensor(dy)
+        ):
+            return *ops.gradients(transposed, x, weight, dy, needs, ops.Geometry.of(plan.problem)), None, None
+        if not transposed:
+            return *plan.backward(x, weight, dy, needs), None, None
+        dw = plan.weight_grad(dy, x, False)[0] if needs[1] else None
+        dx = plan.forward(dy, weight, None) if needs[0] else None
+        return dx, dw, channel_sums(dy) if needs[2] else None, None, None
+
+
+# Function.apply only adds support for functorch, which never comes this way.
+_apply = super(torch.autograd.Function, QuaternionConvolution).apply  # type: ignore[misc]
+
+
+def _autocast(*tensors: Tensor | None) -> list[Any]:
+    """Casts as autocast does for `conv2d`: floating point other than float64."""
+    assert tensors[0] is not None
+    device = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return list(tensors)
+    dtype = torch.get_autocast_dtype(device)
+    return [t.to(dtype) if t is not None and t.is_floating_point() and t.itemsize < 8 else t for t in tensors]
+
+
+def _on_reference(x: Tensor, weight: Tensor, bias: Tensor | None, o: Options) -> Tensor:
+    if not o.dims:
+        return reference.qlinear(x, weight, bias, product=o.product)
+    name, rest = ("qconv", (o.dilation, o.groups))
+    if o.transposed:
+        name, rest = ("qconv_transpose", (o.output_padding, o.groups, o.dilation))  # type: ignore[assignment]
+    return getattr(reference, f"{name}{o.dims}d")(
+        x, weight, bias, o.stride, o.padding, *rest, product=o.product
+    )
+
+
+def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Plan | None:
+    """The plan for a call on plain tensors, checked on first sight. None if there is nothing to compute."""
+    forced = backends.forced_backend()
+    key: tuple[Any, ...] = (
+        (options, forced, x.shape, x.stride(), x.dtype, x.device),
+        (weight.shape, weight.stride(), weight.dtype, weight.device),
+        None if bias is None else (bias.shape, bias.dtype, bias.device),
+    )
+    plan = _plans.get(key)
+    if plan is None:
+        problem = describe(x, weight, bias, Options(*options))
+        if x.is_meta or not x.numel():
+            return None
+        if len(_plans) >= _MOST_PLANS:
+            _plans.clear()
+        plan = _plans[key] = backends.choose_plan(problem, forced)
+    return backends.observed(plan)
+
+
+# Dynamo must not look inside: it would lose the vmap rules, and take the export branch when compiling.
+@torch.compiler.allow_in_graph
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
+    """A batched call; `options` are the fields of `Options`, hashable."""
+    if torch._C._is_any_autocast_enabled():
+        x, weight, bias = _autocast(x, weight, bias)
+    # Exported graphs must run without qkernels, and only the reference has forward-mode derivatives.
+    portable = torch.compiler.is_exporting() or _is_tracing() or forward_ad._current_level >= 0
+    plain = type(x) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
+    if plain and not portable and not _is_transformed() and (plan := _cached_plan(x, weight, bias, options)):
+        transposed = options[6]
+        if torch.is_grad_enabled():
+            return _apply(x, weight, bias, plan, transposed)
+        return plan.input_grad(x, weight, bias) if transposed else plan.forward(x, weight, bias)
+
+    named = Options(*options)
+    if _is_tracing():  # sizes are tensors here, so the checks cannot read them
+        return _on_reference(x, weight, bias, named)
+    problem = describe(x, weight, bias, named)
+    if portable:
+        return _on_reference(x, weight, bias, named)
+    return (ops.InputGrad if named.transposed else ops.Forward).apply(
+        x, weight, bias, ops.Geometry.of(problem)
+    )
