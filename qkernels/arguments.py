@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import torch
@@ -28,15 +29,28 @@ class Options(NamedTuple):
     output_padding: Ints = 0
 
 
+class Window(NamedTuple):
+    """How a kernel moves, with one value per axis."""
+
+    stride: Sizes
+    padding: Sizes | str
+    dilation: Sizes
+    output_padding: Sizes
+
+
 def check_product(product: str) -> None:
     if product not in QUATERNION_PRODUCTS:
         raise ValueError(f"product={product!r} is unknown: use 'separable' or 'hamilton'")
 
 
+def _check_groups(groups: int) -> None:
+    if not isinstance(groups, Integral | torch.SymInt) or groups < 1:
+        raise ValueError(f"groups={groups!r} must be a positive integer")
+
+
 def check_channels(name: str, channels: int, groups: int = 1) -> None:
     """Channel counts are real channels, so each group needs four equal parts."""
-    if not isinstance(groups, int | torch.SymInt) or groups < 1:
-        raise ValueError(f"groups={groups!r} must be a positive integer")
+    _check_groups(groups)
     step = 4 * groups
     if channels < step or channels % step:
         below = max(channels, 0) // step * step
@@ -54,6 +68,51 @@ def per_axis(name: str, value: Ints, dims: int, least: int) -> Sizes:
     return tuple(operator.index(v) for v in values)
 
 
+def check_window(options: Options) -> Window:
+    dims, padding = options.dims, options.padding
+    stride, dilation = (
+        per_axis("stride", options.stride, dims, 1),
+        per_axis("dilation", options.dilation, dims, 1),
+    )
+    extra = per_axis("output_padding", options.output_padding, dims, 0)
+    if any(e >= step and e >= gap for e, step, gap in zip(extra, stride, dilation, strict=True)):
+        raise ValueError(f"output_padding={extra} must be less than stride={stride} or dilation={dilation}")
+    if not isinstance(padding, str):
+        return Window(stride, per_axis("padding", padding, dims, 0), dilation, extra)
+    if options.transposed:
+        raise ValueError(f"padding={padding!r} has no transposed form: give the padding as numbers")
+    if padding not in ("same", "valid"):
+        raise ValueError(f"padding={padding!r} is unknown: use 'same', 'valid' or numbers")
+    if padding == "same" and any(step != 1 for step in stride):
+        raise ValueError(f"padding='same' needs stride 1, not {stride}: give the padding as numbers")
+    return Window(stride, padding, dilation, extra)
+
+
+def normalised(options: Options) -> Options:
+    """The same options, checked, with tuples for sequences."""
+    check_product(options.product)
+    _check_groups(options.groups)
+    return options._replace(**check_window(options)._asdict())
+
+
+def wrong_axes(input: Tensor, dims: int) -> ValueError:
+    rule = f"a {dims}D convolution takes {dims + 2} axes (batch, channels, *size), or {dims + 1} without the batch"
+    if not dims:
+        rule = "a linear layer takes (*, in_features)"
+    return ValueError(f"input has shape {tuple(input.shape)}, but {rule}")
+
+
+def check_matching(input: Tensor, **others: Tensor | None) -> None:
+    if input.dtype not in _DTYPES:
+        raise TypeError(f"input is {input.dtype}, but must be real floating point: convert it with .float()")
+    for name, other in others.items():
+        if other is not None and (other.dtype != input.dtype or other.device != input.device):
+            raise TypeError(
+                f"input is {input.dtype} on {input.device} and {name} is {other.dtype} on {other.device}, "
+                "but they must match: move one with .to()"
+            )
+
+
 def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> int:
     """Returns the output's channel count."""
     dims, groups = options.dims, options.groups
@@ -64,10 +123,7 @@ def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, options: 
             f"({first}_channels, {second}_channels / (4 × groups)) and {dims} kernel axes, none empty"
         )
     if input.dim() != dims + 2:
-        raise ValueError(
-            f"input has shape {tuple(input.shape)}, but a {dims}D convolution takes "
-            f"{dims + 2} axes (batch, channels, *size), or {dims + 1} without the batch"
-        )
+        raise wrong_axes(input, dims)
     check_channels("weight.shape[0]", weight.shape[0], groups)
     inputs, outputs = 4 * groups * weight.shape[1], weight.shape[0]
     if options.transposed:
@@ -80,14 +136,7 @@ def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, options: 
         )
     if bias is not None and tuple(bias.shape) != (outputs,):
         raise ValueError(f"bias has shape {tuple(bias.shape)}, but needs one value per output: ({outputs},)")
-    if input.dtype not in _DTYPES:
-        raise TypeError(f"input is {input.dtype}, but must be real floating point: convert it with .float()")
-    for name, other in (("weight", weight), ("bias", bias)):
-        if other is not None and (other.dtype != input.dtype or other.device != input.device):
-            raise TypeError(
-                f"input is {input.dtype} on {input.device} and {name} is {other.dtype} on {other.device}, "
-                "but they must match: move one with .to()"
-            )
+    check_matching(input, weight=weight, bias=bias)
     return outputs
 
 
@@ -99,31 +148,15 @@ def _is_channels_last(tensor: Tensor) -> bool:
     return all(0 < tensor.stride(1) < step for size, step in axes if size > 1)
 
 
-def _convolved(size: Sizes, spans: Sizes, stride: Sizes, padding: Ints | str) -> tuple[Sizes, Sizes]:
+def _extents(size: Sizes, spans: Sizes, window: Window, transposed: bool) -> tuple[Sizes, Sizes]:
     """The padding before each axis, and the output's size."""
-    if padding == "same":
-        if any(step != 1 for step in stride):
-            raise ValueError(f"padding='same' needs stride 1, not {stride}: give the padding as numbers")
+    if window.padding == "same":
         return tuple((span - 1) // 2 for span in spans), size
-    if isinstance(padding, str) and padding != "valid":
-        raise ValueError(f"padding={padding!r} is unknown: use 'same', 'valid' or numbers")
-    before = per_axis("padding", 0 if isinstance(padding, str) else padding, len(size), 0)
-    axes = zip(size, before, spans, stride, strict=True)
-    return before, tuple((n + 2 * pad - span) // step + 1 for n, pad, span, step in axes)
-
-
-def _spread(
-    size: Sizes, spans: Sizes, stride: Sizes, dilation: Sizes, options: Options
-) -> tuple[Sizes, Sizes]:
-    """As `_convolved`, for a transposed convolution."""
-    if isinstance(options.padding, str):
-        raise ValueError(f"padding={options.padding!r} has no transposed form: give the padding as numbers")
-    before = per_axis("padding", options.padding, len(size), 0)
-    extra = per_axis("output_padding", options.output_padding, len(size), 0)
-    if any(e >= max(step, gap) for e, step, gap in zip(extra, stride, dilation, strict=True)):
-        raise ValueError(f"output_padding={extra} must be less than stride={stride} or dilation={dilation}")
-    axes = zip(size, before, spans, stride, extra, strict=True)
-    return before, tuple((n - 1) * step - 2 * pad + span + e for n, pad, span, step, e in axes)
+    before = (0,) * len(size) if isinstance(window.padding, str) else window.padding
+    axes = zip(size, before, spans, window.stride, window.output_padding, strict=True)
+    if transposed:
+        return before, tuple((n - 1) * step - 2 * pad + span + extra for n, pad, span, step, extra in axes)
+    return before, tuple((n + 2 * pad - span) // step + 1 for n, pad, span, step, _ in axes)
 
 
 def describe(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Problem:
@@ -133,13 +166,9 @@ def describe(input: Tensor, weight: Tensor, bias: Tensor | None, options: Option
     size, kernel = tuple(input.shape[2:]), tuple(weight.shape[2:])
     if any(n == 0 for n in size):
         raise ValueError(f"input has shape {tuple(input.shape)}, but only its batch axis may be empty")
-    stride = per_axis("stride", options.stride, options.dims, 1)
-    dilation = per_axis("dilation", options.dilation, options.dims, 1)
+    stride, _, dilation, _ = window = check_window(options)
     spans = tuple(gap * (taps - 1) + 1 for gap, taps in zip(dilation, kernel, strict=True))
-    if options.transposed:
-        padding, result = _spread(size, spans, stride, dilation, options)
-    else:
-        padding, result = _convolved(size, spans, stride, options.padding)
+    padding, result = _extents(size, spans, window, options.transposed)
     if any(n < 1 for n in result):
         raise ValueError(
             f"an input of size {size} with padding={padding} and a kernel that spans {spans} leaves no "

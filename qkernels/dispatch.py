@@ -7,9 +7,10 @@ from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from . import backends, ops, reference
-from .arguments import Options, describe
+from .arguments import Options, describe, normalised, wrong_axes
 from .backends.base import Plan, channel_sums
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
@@ -19,6 +20,17 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 
 def _is_transformed() -> bool:
     return _are_functorch_transforms_active() or _len_torch_dispatch_stack() > 0
+
+
+def _is_portable() -> bool:
+    """Exported graphs must run without qkernels, and only stock operators have forward-mode derivatives."""
+    return is_exporting() or _is_tracing() or forward_ad._current_level >= 0
+
+
+def is_eager(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
+    """Whether these are plain tensors that no compiler, tracer or function transform is following."""
+    plain = type(x) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
+    return plain and not (is_dynamo_compiling() or _is_transformed() or _is_portable())
 
 
 class QuaternionConvolution(torch.autograd.Function):
@@ -53,7 +65,7 @@ class QuaternionConvolution(torch.autograd.Function):
 _apply = super(torch.autograd.Function, QuaternionConvolution).apply  # type: ignore[misc]
 
 
-def _autocast(*tensors: Tensor | None) -> list[Any]:
+def autocast_inputs(*tensors: Tensor | None) -> list[Any]:
     """Casts as autocast does for `conv2d`: floating point other than float64."""
     assert tensors[0] is not None
     device = tensors[0].device.type
@@ -82,7 +94,10 @@ def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[
         (weight.shape, weight.stride(), weight.dtype, weight.device),
         None if bias is None else (bias.shape, bias.dtype, bias.device),
     )
-    plan = _plans.get(key)
+    try:
+        plan = _plans.get(key)
+    except TypeError:  # lists are as good as tuples, but have no hash
+        return _cached_plan(x, weight, bias, tuple(normalised(Options(*options))))
     if plan is None:
         problem = describe(x, weight, bias, Options(*options))
         if x.is_meta or not x.numel():
@@ -95,14 +110,13 @@ def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[
 
 # Dynamo must not look inside: it would lose the vmap rules, and take the export branch when compiling.
 @torch.compiler.allow_in_graph
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    """A batched call; `options` are the fields of `Options`, hashable."""
+def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+    """Any layer's call. `options` has the fields of `Options`, in a plain tuple, which is quicker to build."""
+    if x.dim() != options[0] + 2:
+        return _with_one_batch_axis(x, weight, bias, options)
     if torch._C._is_any_autocast_enabled():
-        x, weight, bias = _autocast(x, weight, bias)
-    # Exported graphs must run without qkernels, and only the reference has forward-mode derivatives.
-    portable = torch.compiler.is_exporting() or _is_tracing() or forward_ad._current_level >= 0
-    plain = type(x) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
-    if plain and not portable and not _is_transformed() and (plan := _cached_plan(x, weight, bias, options)):
+        x, weight, bias = autocast_inputs(x, weight, bias)
+    if is_eager(x, weight, bias) and (plan := _cached_plan(x, weight, bias, options)):
         transposed = options[6]
         if torch.is_grad_enabled():
             return _apply(x, weight, bias, plan, transposed)
@@ -112,8 +126,16 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> T
     if _is_tracing():  # sizes are tensors here, so the checks cannot read them
         return _on_reference(x, weight, bias, named)
     problem = describe(x, weight, bias, named)
-    if portable:
+    if _is_portable():
         return _on_reference(x, weight, bias, named)
-    return (ops.InputGrad if named.transposed else ops.Forward).apply(
-        x, weight, bias, ops.Geometry.of(problem)
-    )
+    function = ops.InputGrad if named.transposed else ops.Forward
+    return function.apply(x, weight, bias, ops.Geometry.of(problem))
+
+
+def _with_one_batch_axis(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+    dims = options[0]
+    if x.dim() == dims + 1:
+        return convolve(x.unsqueeze(0), weight, bias, options).squeeze(0)
+    if dims or not x.dim():
+        raise wrong_axes(x, dims)
+    return convolve(x.flatten(0, -2), weight, bias, options).unflatten(0, x.shape[:-1])

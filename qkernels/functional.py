@@ -4,20 +4,11 @@ A quaternion tensor is a real one whose channels are four blocks, `[r | i | j | 
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import Tensor
 
 from .arguments import Ints
 from .dispatch import convolve
-
-
-def _call(input: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> Tensor:
-    if list in map(type, options):
-        options = tuple(tuple(option) if isinstance(option, list) else option for option in options)
-    if input.dim() == options[0] + 1:
-        return convolve(input.unsqueeze(0), weight, bias, *options).squeeze(0)
-    return convolve(input, weight, bias, *options)
 
 
 def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
@@ -50,7 +41,7 @@ def _convolution(dims: int) -> Callable[..., Tensor]:
         >>> qconv2d(torch.randn(2, 8, 5, 5), torch.randn(12, 2, 3, 3), padding="same").shape
         torch.Size([2, 12, 5, 5])
         """
-        return _call(input, weight, bias, dims, product, stride, padding, dilation, groups, False)
+        return convolve(input, weight, bias, (dims, product, stride, padding, dilation, groups, False, 0))
 
     return _named(qconv, f"qconv{dims}d")
 
@@ -70,10 +61,10 @@ def _transposed(dims: int) -> Callable[..., Tensor]:
     ) -> Tensor:
         """The same product over transposed real convolutions.
 
-        `weight` is `(in_channels, out_channels / (4 * groups), *kernel)`, its parts stacked on the first axis.
+        `weight` is `(in_channels, out_channels / (4 * groups), *kernel)`, its parts stacked on axis 0.
         """
-        return _call(
-            input, weight, bias, dims, product, stride, padding, dilation, groups, True, output_padding
+        return convolve(
+            input, weight, bias, (dims, product, stride, padding, dilation, groups, True, output_padding)
         )
 
     return _named(qconv_transpose, f"qconv_transpose{dims}d")
@@ -87,8 +78,4 @@ def qlinear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, *, product: str = "separable"
 ) -> Tensor:
     """A quaternion linear map of `(*, in_features)`, with `weight` of `(out_features, in_features / 4)`."""
-    if input.dim() == 0:
-        raise ValueError("input is a scalar, but needs a last axis of in_features values")
-    rows = input if input.dim() == 2 else input.reshape(-1, input.shape[-1])
-    output = convolve(rows, weight, bias, 0, product, 1, 0, 1, 1, False)
-    return output if input.dim() == 2 else output.view(*input.shape[:-1], output.shape[1])
+    return convolve(input, weight, bias, (0, product, 1, 0, 1, 1, False, 0))

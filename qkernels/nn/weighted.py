@@ -1,0 +1,41 @@
+"""What the convolution and linear layers share: a quaternion weight, a bias and a product."""
+
+import math
+
+import torch
+from torch import nn
+from torch.types import Device
+
+from ..arguments import check_product
+
+
+class WeightedLayer(nn.Module):
+    """Not a subclass of the stock layers: code that finds those would read the weight as a real one."""
+
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        weight_shape: tuple[int, ...],
+        outputs: int,
+        bias: bool,
+        product: str,
+        device: Device,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        check_product(product)
+        self.product = product
+        self.weight = nn.Parameter(torch.empty(weight_shape, device=device, dtype=dtype))
+        self.register_parameter(
+            "bias", nn.Parameter(torch.empty(outputs, device=device, dtype=dtype)) if bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws from the stock layer's distribution, which gives the stock layer's output scale."""
+        # Under either product an output sums over all four parts of the input.
+        bound = (4 * math.prod(self.weight.shape[1:])) ** -0.5
+        nn.init.uniform_(self.weight, -bound, bound)
+        if self.bias is not None:
+            nn.init.uniform_(self.bias, -bound, bound)
