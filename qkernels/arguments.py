@@ -96,7 +96,7 @@ def normalised(options: Options) -> Options:
 
 
 def wrong_axes(input: Tensor, dims: int) -> ValueError:
-    rule = f"a {dims}D convolution takes {dims + 2} axes (batch, channels, *size), or {dims + 1} without the batch"
+    rule = f"a {dims}D layer takes {dims + 2} axes (batch, channels, *size), or {dims + 1} without the batch"
     if not dims:
         rule = "a linear layer takes (*, in_features)"
     return ValueError(f"input has shape {tuple(input.shape)}, but {rule}")
@@ -140,7 +140,7 @@ def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, options: 
     return outputs
 
 
-def _is_channels_last(tensor: Tensor) -> bool:
+def is_channels_last(tensor: Tensor) -> bool:
     """Whether a 2D or 3D operand keeps its channels innermost, also after slicing."""
     if tensor.dim() < 4 or tensor.shape[1] == 1 or tensor.is_contiguous():
         return False
@@ -178,7 +178,7 @@ def describe(input: Tensor, weight: Tensor, bias: Tensor | None, options: Option
     product, shapes = PRODUCTS[options.product], (tuple(input.shape), (input.shape[0], channels, *result))
     if options.transposed:
         product, shapes = product.adjoint, (shapes[1], shapes[0])
-    last = _is_channels_last(input) or _is_channels_last(weight)
+    last = is_channels_last(input) or is_channels_last(weight)
     return Problem(
         product, *shapes, kernel, stride, padding, dilation, options.groups, last, input.dtype, input.device
     )

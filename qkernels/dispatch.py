@@ -111,7 +111,7 @@ def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[
 # Dynamo must not look inside: it would lose the vmap rules, and take the export branch when compiling.
 @torch.compiler.allow_in_graph
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
-    """Any layer's call. `options` has the fields of `Options`, in a plain tuple, which is quicker to build."""
+    """Any layer's call. `options` has the fields of `Options`, in a plain tuple: that is quicker."""
     if x.dim() != options[0] + 2:
         return _with_one_batch_axis(x, weight, bias, options)
     if torch._C._is_any_autocast_enabled():

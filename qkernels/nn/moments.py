@@ -1,0 +1,90 @@
+"""The arithmetic of the batch norms that treat a quaternion's four parts together."""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..arguments import is_channels_last
+from ..dispatch import is_eager
+
+# A sample of this many pixels gets a matrix product of its own, which keeps sums short and a GPU busy.
+_LONG_ROW = 256
+
+
+def _stock_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
+    return mean.detach(), variance
+
+
+class _Moments(torch.autograd.Function):
+    """`_stock_moments` on batch norm's own kernels, which are several times faster than `torch.var_mean`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = torch.batch_norm_update_stats(x, None, None, 0.0)
+        ctx.save_for_backward(x, mean)
+        ctx.mark_non_differentiable(mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor, grad: Tensor) -> Tensor:
+        x, mean = ctx.saved_tensors
+        shape = (-1, *[1] * (x.dim() - 2))
+        slope = (grad * (2 * x.shape[1] / x.numel())).view(shape)
+        if torch.is_grad_enabled() or not is_eager(grad):
+            return (x - x.mean([0, *range(2, x.dim())], keepdim=True)) * slope
+        return (x - mean.view(shape)).mul_(slope)
+
+
+def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each real channel's mean, without a gradient, and its biased variance."""
+    return _Moments.apply(x) if is_eager(x) else _stock_moments(x)
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    """Keeps autocast away from the matrix products."""
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
+
+
+def as_matrices(x: Tensor) -> Tensor:
+    """A copy of `(N, 4C, *size)` as `(B, C, 4, M)`: for each quaternion channel, B matrices of M values."""
+    parts = x.reshape(x.shape[0], 4, x.shape[1] // 4, math.prod(x.shape[2:]))
+    if parts.shape[3] >= _LONG_ROW:
+        return parts.transpose(1, 2).clone(memory_format=torch.contiguous_format)
+    return parts.permute(2, 1, 0, 3).clone(memory_format=torch.contiguous_format).flatten(2).unsqueeze(0)
+
+
+def from_matrices(matrices: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `as_matrices`, with the shape and layout of `like`."""
+    pixels = math.prod(like.shape[2:])
+    if pixels >= _LONG_ROW:
+        parts = matrices.transpose(1, 2)
+    else:
+        parts = matrices[0].unflatten(2, (like.shape[0], pixels)).permute(2, 1, 0, 3)
+    if is_channels_last(like):
+        return parts.movedim(3, 1).contiguous().view(like.movedim(1, -1).shape).movedim(-1, 1)
+    return parts.contiguous().view(like.shape)
+
+
+def whitening_matrices(covariance: Tensor, eps: float) -> Tensor:
+    """The inverse Cholesky factors of `covariance + eps I`, `(C, 4, 4)`, in float32 or better.
+
+    Elimination takes `[covariance | I]` to `[Lᵀ | L⁻¹]`. Unlike `torch.linalg.cholesky` it cannot fail, does
+    not wait for the GPU, and exports to ONNX.
+    """
+    rounding = 4 * torch.finfo(covariance.dtype).eps
+    covariance = covariance.to(torch.promote_types(covariance.dtype, torch.float32))
+    identity = torch.eye(4, dtype=covariance.dtype, device=covariance.device).expand_as(covariance)
+    rest = torch.cat([covariance + eps * identity, identity], 2)
+    # Where a part follows from the others, its pivot is rounding noise of either sign.
+    floors = (rest[:, :, :4] * identity).sum(2).detach() * rounding
+    rows = []
+    for n in range(4):
+        row = rest[:, :1] * rest[:, :1, n : n + 1].clamp(min=floors[:, n, None, None]).rsqrt()
+        rows.append(row[:, :, 4:])
+        if n < 3:
+            rest = rest[:, 1:] - row[:, 0, n + 1 : 4, None] * row
+    return torch.cat(rows, 1)
