@@ -1,0 +1,96 @@
+// The matrix product behind every pass. Tables say where its rows and terms lie:
+//
+//   c[v][row.second] (+)= Σ over terms of  repeat(a[row.first + term.first]) · b[v][term.second]
+//
+// A convolution's rows are items and its terms are taps. A weight gradient swaps the two tables.
+#pragma once
+
+#include <algorithm>
+
+#include "geometry.h"
+#include "simd.h"
+
+namespace qk::QK_SET {
+
+struct Factors {
+  const float *a, *b;
+  float* c;
+  Index b_stride, c_stride;  // floats from one vector's plane to the next
+};
+
+// A block's sums, one row of b and one value of a all stay in registers.
+constexpr int MOST_VECTORS = REGISTERS >= 32 ? 4 : REGISTERS >= 16 ? 3 : 2, MOST_ROWS = 8;
+constexpr int most_rows(int vectors) { return std::min(MOST_ROWS, (REGISTERS - 1 - vectors) / vectors); }
+
+// Summing in pieces keeps b in the first cache, and rounding errors from growing with the channels.
+constexpr Index MOST_TERMS = 128;
+
+template <int PARTS, int ROWS, int VECTORS>
+void multiply_block(const Factors& f, const Pair* rows, const Pair* term, const Pair* end, bool add) {
+  const float *a[ROWS], *b[VECTORS];
+  Vec sums[ROWS][VECTORS];
+  const auto each_sum = [&](auto action) QK_LAMBDA {
+    unroll<ROWS>([&](auto r) QK_LAMBDA {
+      float* const c = f.c + rows[r].second;
+      unroll<VECTORS>([&](auto v) QK_LAMBDA { action(sums[r][v], reinterpret_cast<Vec*>(c + v * f.c_stride)); });
+    });
+  };
+  unroll<ROWS>([&](auto r) QK_LAMBDA { a[r] = f.a + rows[r].first; });
+  unroll<VECTORS>([&](auto v) QK_LAMBDA { b[v] = f.b + v * f.b_stride; });
+  each_sum([](Vec& sum, Vec* c) QK_LAMBDA { sum = Vec{}, __builtin_prefetch(c, 1); });
+
+  for (; term != end; ++term) {
+    const Index in_a = term->first, in_b = term->second;
+    Vec right[VECTORS];
+    unroll<VECTORS>([&](auto v) QK_LAMBDA { right[v] = *reinterpret_cast<const Vec*>(b[v] + in_b); });
+    unroll<ROWS>([&](auto r) QK_LAMBDA {
+      const Vec left = repeat<PARTS>(a[r] + in_a);
+      unroll<VECTORS>([&](auto v) QK_LAMBDA { sums[r][v] += left * right[v]; });
+    });
+  }
+
+  if (add) each_sum([](Vec& sum, Vec* c) QK_LAMBDA { sum += *c; });
+  each_sum([](Vec& sum, Vec* c) QK_LAMBDA { *c = sum; });
+}
+
+template <int PARTS, int... I>
+constexpr auto list_blocks(std::integer_sequence<int, I...>) {
+  return std::array{
+      &multiply_block<PARTS, std::min(I % MOST_ROWS + 1, most_rows(I / MOST_ROWS + 1)), I / MOST_ROWS + 1>...};
+}
+
+// Cuts a count into the fewest pieces of at most `most`, all nearly equal: a small last block would be slow.
+class Pieces {
+ public:
+  Pieces(int count, int most) : count_(std::max(1, (count + most - 1) / most)) {
+    size_ = count / count_, longer_ = count % count_;
+  }
+  template <class F>
+  QK_INLINE void each(F f) const {
+    for (int i = 0, begin = 0; i < count_; ++i) {
+      const int size = size_ + (i < longer_);
+      f(begin, size);
+      begin += size;
+    }
+  }
+
+ private:
+  int count_, size_, longer_;
+};
+
+template <int PARTS>
+void multiply(const Factors& f, const Table& rows, const Table& terms, Index vectors, bool add) {
+  static constexpr auto blocks = list_blocks<PARTS>(std::make_integer_sequence<int, MOST_VECTORS * MOST_ROWS>{});
+  if (rows.empty()) return;
+  Pieces(terms.size(), MOST_TERMS).each([&](int first_term, int length) {
+    const Pair* const term = terms.data() + first_term;
+    Pieces(vectors, MOST_VECTORS).each([&](int v, int width) {
+      const Factors panel{f.a, f.b + v * f.b_stride, f.c + v * f.c_stride, f.b_stride, f.c_stride};
+      Pieces(rows.size(), most_rows(width)).each([&](int row, int height) {
+        blocks[(width - 1) * MOST_ROWS + height - 1](panel, rows.data() + row, term, term + length, add || first_term);
+      });
+    });
+  });
+}
+
+}  // namespace qk::QK_SET

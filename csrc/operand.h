@@ -1,0 +1,163 @@
+// Moves boxes between a tensor of any strides and planes, mixing on the way.
+#pragma once
+
+#include <algorithm>
+
+#include "geometry.h"
+#include "mix.h"
+#include "planes.h"
+
+namespace qk::QK_SET {
+
+template <int PARTS>
+class Operand {
+ public:
+  static constexpr int WIDTH = LANES / PARTS;  // channels in a vector
+
+  Operand(const Tensor& tensor, Index channels, const Mix& mix) : t_(tensor), channels_(channels), mixer_(mix) {}
+
+  const Axes& strides() const { return t_.pixel; }
+  Index vectors() const { return ceil_div(channels_, WIDTH); }
+
+  // How many vectors come out of the same loads.
+  Index batch(const Window& window) const { return along_channels(window) ? PARTS : 1; }
+
+  // Fills planes with a window of some vectors of one group, and adds the unmixed values to `sums`.
+  void gather(const Window& window, Index group, Range vectors, Planes to, Vec* sums = nullptr) const {
+    mixer_.visit<PARTS>([&](const auto& mix) {
+      for (Index v = 0; v < vectors.size(); ++v)
+        for (int s = 0; s < mix.SHEETS; ++s)
+          for (const auto slot : window.outside) to.at(v, s)[slot] = Vec{};
+      for_each_batch(window, group, vectors, [&](Index v, float* data, int channels) {
+        Vec unused[PARTS]{}, *sum = sums ? sums + v : unused;
+        if (along_channels(window)) return gather_channels(window, data, channels, to.from(v), mix, sum);
+        gather_pixels(window, data, channels, to.from(v), mix, sum);
+      });
+    });
+  }
+
+  // The reverse, adding `bias` after the mix.
+  void scatter(const Window& window, Index group, Range vectors, Planes from, const Vec* bias = nullptr,
+               bool stream = false) const {
+    mixer_.visit<PARTS>([&](const auto& mix) {
+      for_each_batch(window, group, vectors, [&](Index v, float* data, int channels) {
+        Vec added[PARTS]{};
+        if (bias) std::copy_n(bias + v, ceil_div(channels, WIDTH), added);
+        if (along_channels(window)) return scatter_channels(window, data, channels, from.from(v), mix, added, stream);
+        scatter_pixels(window, data, channels, from.from(v), mix, added[0], stream);
+      });
+    });
+  }
+
+ private:
+  bool along_channels(const Window& window) const { return t_.channel == 1 && window.step != 1; }
+
+  template <class F>
+  void for_each_batch(const Window& window, Index group, Range vectors, F f) const {
+    const Index end = std::min(channels_, vectors.end * WIDTH), count = batch(window);
+    for (Index v = vectors.begin; v < vectors.end; v += count)
+      f(v - vectors.begin, t_.data + group * t_.group + v * WIDTH * t_.channel,
+        std::min(count * WIDTH, end - v * WIDTH));
+  }
+
+  // Calls f(offset, slots, count) for up to MOST pixels of a run at a time.
+  template <int MOST, class F>
+  static QK_INLINE void for_each_piece(const Window& window, F f) {
+    const std::int32_t* slots = window.inside.data();
+    const Index step = window.step;
+    for (const Window::Run run : window.runs) {
+      for (Index i = 0; i < run.count; i += MOST)
+        f(run.offset + i * step, slots + i, int(std::min<Index>(MOST, run.count - i)));
+      slots += run.count;
+    }
+  }
+
+  __attribute__((noinline)) static Vec load_spaced(const float* from, Index step, int count) {
+    if (step == 0) return splat(*from);
+    if (const int span = 2 * count - 1; step == 2)
+      return shuffle<Unzip<0>>(load(from, std::min(span, LANES)), load(from + LANES, std::max(span - LANES, 0)));
+    Vec v{};
+    for (int i = 0; i < count; ++i) v[i] = from[i * step];
+    return v;
+  }
+
+  // Loads run along pixels: one row for each lane, then a transpose.
+  template <class M>
+  __attribute__((noinline)) void gather_pixels(const Window& window, const float* data, int channels, Planes to,
+                                               const M mix, Vec* sums) const {
+    const Index part = t_.part, channel = t_.channel, step = window.step;
+    Vec sum{};
+    for_each_piece<LANES>(window, [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
+      const auto row = [&](int lane) QK_LAMBDA { return data + offset + lane / PARTS * channel + lane % PARTS * part; };
+      Vec v[LANES];
+      if (step == 1) {
+        unroll<LANES>([&](auto i) QK_LAMBDA { v[i] = i / PARTS < channels ? load(row(i), count) : Vec{}; });
+      } else {
+        Vec spaced[LANES];
+        for (int i = 0; i < LANES; ++i) spaced[i] = i / PARTS < channels ? load_spaced(row(i), step, count) : Vec{};
+        unroll<LANES>([&](auto i) QK_LAMBDA { v[i] = spaced[i]; });
+      }
+      transpose(v);
+      unroll<LANES>([&](auto i) QK_LAMBDA {
+        if (i < count) sum += v[i], mix.spread(v[i], to.data + slots[i], to.sheet);
+      });
+    });
+    *sums += sum;
+  }
+
+  template <class M>
+  __attribute__((noinline)) void scatter_pixels(const Window& window, float* data, int channels, Planes from,
+                                                const M mix, Vec bias, bool stream) const {
+    const Index part = t_.part, channel = t_.channel;
+    for_each_piece<LANES>(window, [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
+      Vec v[LANES];
+      unroll<LANES>([&](auto i) QK_LAMBDA {
+        v[i] = i < count ? mix.collect(from.data + slots[i], from.sheet) + bias : Vec{};
+      });
+      transpose(v);
+      // A result is dense, so if its channels are not adjacent its pixels are.
+      unroll<LANES>([&](auto i) QK_LAMBDA {
+        if (i / PARTS < channels) store(data + offset + i / PARTS * channel + i % PARTS * part, v[i], count, stream);
+      });
+    });
+  }
+
+  // Loads run along channels: one for each part, then an interleave.
+  template <class M>
+  __attribute__((noinline)) void gather_channels(const Window& window, const float* data, int channels, Planes to,
+                                                 const M mix, Vec* sums) const {
+    const Index part = t_.part;
+    Vec sum[PARTS]{};
+    for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
+      Vec v[PARTS];
+      unroll<PARTS>([&](auto i) QK_LAMBDA { v[i] = load(data + offset + i * part, channels); });
+      interleave(v);
+      unroll<PARTS>([&](auto i) QK_LAMBDA {
+        if (i * WIDTH < channels) sum[i] += v[i], mix.spread(v[i], to.at(i) + *slot, to.sheet);
+      });
+    });
+    unroll<PARTS>([&](auto i) QK_LAMBDA {
+      if (i * WIDTH < channels) sums[i] += sum[i];
+    });
+  }
+
+  template <class M>
+  __attribute__((noinline)) void scatter_channels(const Window& window, float* data, int channels, Planes from,
+                                                  const M mix, const Vec* bias, bool stream) const {
+    const Index part = t_.part;
+    for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
+      Vec v[PARTS];
+      unroll<PARTS>([&](auto i) QK_LAMBDA {
+        v[i] = i * WIDTH < channels ? mix.collect(from.at(i) + *slot, from.sheet) + bias[i] : Vec{};
+      });
+      separate(v);
+      unroll<PARTS>([&](auto i) QK_LAMBDA { store(data + offset + i * part, v[i], channels, stream); });
+    });
+  }
+
+  const Tensor t_;
+  const Index channels_;
+  const Mixer mixer_;
+};
+
+}  // namespace qk::QK_SET

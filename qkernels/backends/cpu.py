@@ -1,2 +1,0 @@
-def unavailable() -> str | None:
-    return "not built"
