@@ -1,0 +1,29 @@
+"""The `qkernels` command. PyTorch loads only once a command runs, so help and usage errors are instant."""
+
+import sys
+from collections.abc import Sequence
+
+from ..pipelines.errors import INSTALL_EXTRA, PipelineError
+from .parser import build_parser
+
+_EXTRA_MODULES = ("matplotlib", "rich", "safetensors", "scipy", "sklearn")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(argv)
+    try:
+        options.run(options)
+    except KeyboardInterrupt:
+        print(f"qkernels {options.command}: interrupted", file=sys.stderr)
+        return 130
+    except ModuleNotFoundError as error:
+        package = (error.name or "").partition(".")[0]
+        if package not in _EXTRA_MODULES:
+            raise
+        fault = f"{package} is not installed: {INSTALL_EXTRA}"
+    except (PipelineError, OSError) as error:
+        fault = str(error)
+    else:
+        return 0
+    print(f"qkernels {options.command}: error: {fault}", file=sys.stderr)
+    return 1

@@ -1,0 +1,67 @@
+"""One function for each command. Each imports its own pipeline, and its docstring is its help."""
+
+import platform
+import sys
+from argparse import Namespace
+from dataclasses import replace
+
+from ..pipelines import catalogue, paper
+from ..pipelines.recipes import RECIPES, Recipe
+
+
+def _recipe(options: Namespace) -> Recipe:
+    given = {name: value for name in ("epochs", "mirror") if (value := getattr(options, name)) is not None}
+    return replace(RECIPES[options.recipe], **given)
+
+
+def demo(options: Namespace) -> None:
+    """Check the kernel, time it, and train a Q-CNN on generated volumes."""
+    from ..pipelines.demo import demo
+
+    demo(options.epochs, options.seed, options.device)
+
+
+def info(options: Namespace) -> None:
+    """Say which back ends are usable here, and why the others are not."""
+    import torch
+
+    from .. import backends
+    from ..pipelines import devices, versions
+
+    print(", ".join(f"{name} {version or '(not installed)'}" for name, version in versions.current().items()))
+    print(f"System: {platform.platform()}")
+    print(f"Training device: {devices.describe(devices.prepare())}")
+    print(f"Vector instructions in PyTorch: {torch.backends.cpu.get_cpu_capability()}")
+    print("Back ends:")
+    for name, reason in backends.availability().items():
+        print(f"  {name:7} {'usable' if reason is None else f'not usable: {reason}'}")
+    if forced := backends.forced_backend():
+        print(f"QKERNELS_BACKEND forces {forced!r}.")
+
+
+def train(options: Namespace) -> None:
+    """Train a classifier on a MedMNIST3D set, and print its scores as CSV."""
+    from ..pipelines import medmnist_files, progress, tables
+    from ..pipelines.train import train
+
+    data = medmnist_files.load(options.name, options.size, options.root, options.test)
+    run = train(
+        data, options.out, options.model, _recipe(options), options.seed, options.device, options.overwrite
+    )
+    progress.say(f"Kept epoch {run.metrics['best_epoch']}, the best on validation, in {options.out}")
+    sys.stdout.write(tables.as_csv(tables.run_rows(run.metrics)))
+
+
+def compare(options: Namespace) -> None:
+    """Train models on data sets over several seeds, and print the table as CSV. Repeat it to resume."""
+    from ..pipelines import medmnist_files, progress, tables
+    from ..pipelines.compare import compare
+
+    names, models = list(dict.fromkeys(options.names or paper.TABLE_2)), list(dict.fromkeys(options.models))
+    for name in names:
+        catalogue.look_up(name)  # a typo in the last name must not wait for the first one's download
+    datasets = [medmnist_files.load(name, options.size, options.root, options.test) for name in names]
+    seeds = range(options.seed, options.seed + options.runs)
+    rows = compare(datasets, options.out, models, seeds, _recipe(options), options.device)
+    progress.say(f"The tables, the plot and the runs are in {options.out}")
+    sys.stdout.write(tables.as_csv(rows))

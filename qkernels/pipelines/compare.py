@@ -1,0 +1,129 @@
+"""Models × data sets × seeds: the experiment behind the paper's Table 2."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from . import costs, devices, folders, plots, progress, recipes, run_folder, tables
+from .data import Dataset
+from .errors import PipelineError
+from .recipes import Recipe
+from .train import train
+
+FORMAT = folders.Format("qkernels-comparison", 1)
+_STATE = "comparison.json"
+
+
+def compare(
+    datasets: Sequence[Dataset],
+    out: str | Path,
+    models: Sequence[str],
+    seeds: Sequence[int],
+    recipe: Recipe = recipes.PAPER,
+    device: str | None = None,
+) -> list[tables.Row]:
+    """Trains the runs that `out` lacks, and writes the tables after each. Returns the table's rows."""
+    if not (datasets and models and seeds):
+        raise PipelineError("a comparison needs at least one data set, one model and one seed")
+    kinds = {(data.size, "val" if data.test is None else "test") for data in datasets}
+    if len(kinds) > 1:
+        raise PipelineError(f"the data sets have the sizes and last splits {sorted(kinds)}: load them alike")
+    (size, split), where = kinds.pop(), devices.prepare(device)
+    settings = {"size": size, "split": split, "device": devices.describe(where), **asdict(recipe)}
+    comparison = _Comparison(Path(out), datasets, models, seeds, settings)
+
+    comparison.read_state()  # before the lock, so that a refusal leaves nothing behind
+    with folders.locked(comparison.folder):
+        comparison.read_state()
+        pending = comparison.pending()
+        expected = {}
+        for data, model in comparison.cells:
+            if any(run[0] is data and run[1] == model for run in pending):
+                cost = costs.measure(model, data, recipe, where)
+                expected[data.name, model] = cost.seconds
+                comparison.note_peak(data, model, cost.peak_bytes)
+                progress.say(f"{model} on {data.name}: about {progress.duration(cost.seconds)} a run")
+        total, seconds = len(comparison.cells) * len(seeds), sum(expected[d.name, m] for d, m, _ in pending)
+        progress.say(
+            f"{total - len(pending)} of {total} runs are finished. Expect the other {len(pending)} to train "
+            f"for about {progress.duration(seconds)} on {settings['device']}."
+        )
+
+        for number, (data, model, seed) in enumerate(pending, total - len(pending) + 1):
+            folder = comparison.run_path(data, model, seed)
+            result = train(data, folder, model, recipe, seed, device, log_epochs=False).metrics
+            progress.say(
+                f"run {number}/{total}  {model} on {data.name}, seed {seed}: {split} AUC "
+                f"{result[split]['auc']:.4f}, accuracy {result[split]['accuracy']:.4f}, "
+                f"{progress.duration(result['train_seconds'])}"
+            )
+            if number < total:
+                comparison.write_tables()
+        rows = comparison.write_tables()
+    progress.say("\n" + tables.as_markdown(rows, comparison.caption))
+    return rows
+
+
+class _Comparison:
+    """The folder of a comparison: its settings, its runs and its tables."""
+
+    def __init__(
+        self,
+        folder: Path,
+        datasets: Sequence[Dataset],
+        models: Sequence[str],
+        seeds: Sequence[int],
+        settings: dict[str, Any],
+    ) -> None:
+        self.folder, self.seeds, self.settings = folder, seeds, settings
+        self.cells = list(product(datasets, models))
+        self.peaks: dict[str, int] = {}
+        self.caption = (
+            "Mean ± sample deviation on the {split} split at {size}³. "
+            "Recipe: {name}, {epochs} epochs. Device: {device}."
+        ).format(**settings)
+
+    def read_state(self) -> None:
+        """Refuses a folder that holds anything but a comparison with these settings."""
+        names = folders.contents(self.folder)
+        if not names:
+            return
+        if _STATE not in names:
+            raise PipelineError(f"{self.folder} holds other files, such as {names[0]}: choose another --out")
+        state = FORMAT.read(self.folder / _STATE)
+        for key, value in self.settings.items():
+            if (earlier := state["settings"].get(key)) != value:
+                raise PipelineError(
+                    f"{self.folder} holds a comparison with {key} {earlier!r}, not {value!r}, and one table "
+                    "cannot mix them: repeat the earlier options, or choose another --out"
+                )
+        self.peaks = state["peak_bytes"]
+
+    def note_peak(self, data: Dataset, model: str, peak_bytes: int) -> None:
+        self.peaks[f"{data.name}/{model}"] = peak_bytes
+        state = {"settings": self.settings, "peak_bytes": self.peaks}
+        folders.write_whole(self.folder / _STATE, FORMAT.encode(state))
+
+    def run_path(self, data: Dataset, model: str, seed: int) -> Path:
+        return self.folder / data.name / model / f"seed-{seed}"
+
+    def pending(self) -> list[tuple[Dataset, str, int]]:
+        """Seed by seed, so that an interrupted comparison has every row as early as it can."""
+        runs = [(data, model, seed) for seed in self.seeds for data, model in self.cells]
+        for run in runs:
+            run_folder.recover(self.run_path(*run))
+        return [run for run in runs if not run_folder.is_finished(self.run_path(*run))]
+
+    def write_tables(self) -> list[tables.Row]:
+        rows, size, split = [], self.settings["size"], self.settings["split"]
+        for data, model in self.cells:
+            paths = (self.run_path(data, model, seed) for seed in self.seeds)
+            if runs := [run_folder.read_metrics(path) for path in paths if run_folder.is_finished(path)]:
+                peak = self.peaks[f"{data.name}/{model}"]
+                rows.append(tables.comparison_row(data.name, model, size, split, runs, peak))
+        folders.write_whole(self.folder / "table.csv", tables.as_csv(rows).encode())
+        folders.write_whole(self.folder / "table.md", tables.as_markdown(rows, self.caption).encode())
+        folders.write_whole(self.folder / "score-time.png", plots.score_against_time(rows))
+        return rows

@@ -1,0 +1,28 @@
+"""Progress, on standard error."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from rich.console import Console
+from rich.progress import Progress
+
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    _console.print(text)
+
+
+@contextmanager
+def bar(label: str, total: int) -> Iterator[Callable[[], None]]:
+    """Gives a function to call after each step. Only a terminal gets the bar; a log gets what is said."""
+    hidden = not _console.is_terminal
+    with Progress(console=_console, transient=True, refresh_per_second=2, disable=hidden) as progress:
+        yield partial(progress.advance, progress.add_task(label, total=total))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s" if seconds >= 10 else f"{seconds:.1f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,37 @@
+from dataclasses import replace
+
+import pytest
+
+from qkernels.pipelines.catalogue import SETS
+from qkernels.pipelines.errors import PipelineError
+from qkernels.pipelines.recipes import DEFAULT, PAPER
+
+
+def test_the_paper_warms_up_for_five_epochs_then_decays_each_epoch():
+    rates = PAPER.learning_rates(2)
+    assert rates[:10] == pytest.approx([n * 1e-4 for n in range(1, 11)])
+    assert rates[10:] == pytest.approx([1e-3 * 0.96**epoch for epoch in range(45) for _ in range(2)])
+
+
+def test_the_default_rises_to_its_rate_and_falls_to_almost_nothing():
+    rates = DEFAULT.learning_rates(40)
+    assert max(rates) == DEFAULT.learning_rate
+    assert 0 < rates[-1] < rates[0] < DEFAULT.learning_rate / 10
+
+
+@pytest.mark.parametrize("recipe", [DEFAULT, PAPER])
+def test_a_run_of_one_step_still_learns(recipe):
+    assert replace(recipe, epochs=1).learning_rates(1) == [recipe.learning_rate]
+
+
+def test_the_default_mirrors_only_safe_data_unless_asked():
+    sided = SETS["organmnist3d"].mirror_safe
+    assert DEFAULT.for_data(sided).mirror is False
+    assert DEFAULT.for_data(SETS["vesselmnist3d"].mirror_safe).mirror is True
+    assert replace(DEFAULT, mirror=True).for_data(sided).mirror is True
+    assert PAPER.for_data(sided).mirror is True
+
+
+def test_no_epochs_is_refused():
+    with pytest.raises(PipelineError, match="epochs is 0"):
+        replace(DEFAULT, epochs=0)

@@ -1,0 +1,83 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from .files import needs_extra, snapshot, write_set
+
+needs_extra()
+from qkernels.pipelines import medmnist_files, metrics, plots, run_folder  # noqa: E402
+from qkernels.pipelines.batches import Batches  # noqa: E402
+from qkernels.pipelines.errors import PipelineError  # noqa: E402
+from qkernels.pipelines.recipes import DEFAULT  # noqa: E402
+from qkernels.pipelines.train import train  # noqa: E402
+from qkernels.pipelines.trainer import Trainer, probabilities  # noqa: E402
+
+SHORT = replace(DEFAULT, epochs=4, batch_size=8)
+
+
+@pytest.fixture
+def data(tmp_path):
+    write_set(tmp_path)
+    return medmnist_files.load("vesselmnist3d", 6, tmp_path)
+
+
+def stored_probabilities(folder, split):
+    return probabilities(run_folder.load(folder).model, Batches(split, torch.device("cpu")), 8)
+
+
+def test_a_run_learns_and_its_folder_gives_its_scores_again(tmp_path, data):
+    out = tmp_path / "run"
+    train(data, out, recipe=SHORT, seed=3, device="cpu")
+    pictures = {"curves.png", "roc.png", "confusion.png"}
+    assert {path.name for path in snapshot(out)} == {
+        "run.json",
+        "metrics.json",
+        "weights.safetensors",
+    } | pictures
+    assert all((out / name).read_bytes().startswith(b"\x89PNG") for name in pictures)
+
+    scores, description = (json.loads((out / name).read_text()) for name in ("metrics.json", "run.json"))
+    assert scores["test"]["auc"] > 0.9
+    again = metrics.report(data.test.labels, stored_probabilities(out, data.test), data.train.labels)
+    assert again == scores["test"]
+    assert scores["kernels"]
+    assert (description["format_version"], description["seed"]) == (1, 3)
+    assert (description["classes"], description["recipe"]["mirror"]) == (["vessel", "aneurysm"], True)
+    assert description["preprocessing"] == {
+        "input": "array",
+        "shape": [6, 6, 6],
+        "normalisation": "nonzero-zscore",
+    }
+    assert description["versions"]["torch"] == torch.__version__
+
+
+def test_the_best_validation_epoch_is_the_one_stored(tmp_path, data, monkeypatch):
+    validate, seen = Trainer.validate, []
+
+    def best_in_epoch_two(trainer):
+        seen.append(validate(trainer))
+        return np.eye(2)[data.val.labels] if len(seen) == 2 else np.full((len(data.val), 2), 0.5)
+
+    monkeypatch.setattr(Trainer, "validate", best_in_epoch_two)
+    run = train(replace(data, test=None), tmp_path / "run", recipe=SHORT, device="cpu")
+    assert run.metrics["best_epoch"] == 2
+    assert "test" not in run.metrics
+    np.testing.assert_array_equal(stored_probabilities(tmp_path / "run", data.val), seen[1])
+
+
+def test_divergence_is_reported_and_keeps_the_earlier_run(tmp_path, data):
+    out = tmp_path / "run"
+    train(data, out, "cnn25d", replace(SHORT, epochs=1), device="cpu")
+    before = snapshot(out)
+    with pytest.raises(PipelineError, match="diverged in epoch 1"):
+        train(data, out, "cnn25d", replace(SHORT, learning_rate=1e30), device="cpu", overwrite=True)
+    assert snapshot(out) == before
+
+
+def test_class_names_are_drawn_as_text():
+    classes = ("a", r"$\not_maths$")
+    assert plots.confusion([[1, 0], [0, 1]], classes, "t").startswith(b"\x89PNG")
+    assert plots.roc(np.arange(2), np.eye(2), classes, "t").startswith(b"\x89PNG")
