@@ -5,7 +5,7 @@ from torch import nn
 import qkernels
 from qkernels.models import ACSCNN, CNN3D, CNN25D, MODELS, QCNN
 from qkernels.models.acs import ACSConv3d
-from qkernels.models.pooling import GlobalAverage, block_means
+from qkernels.models.pooling import GlobalAverage, halve
 
 from ..pipelines.files import cuda
 
@@ -63,7 +63,8 @@ def test_baselines_stay_channels_last_in_both_directions(model, device):
 @pytest.mark.parametrize("size", [(4, 6, 8), (5, 4, 7)])
 def test_poolings_equal_the_stock_ones(size, layout):
     x = torch.randn(2, 3, *size).contiguous(memory_format=layout)
-    torch.testing.assert_close(block_means(x), nn.AvgPool3d(2)(x))
+    for by_reduction in (False, True):
+        torch.testing.assert_close(halve(x, by_reduction), nn.AvgPool3d(2)(x))
     torch.testing.assert_close(GlobalAverage()(x), nn.AdaptiveAvgPool3d(1)(x).flatten(1))
 
 
