@@ -81,5 +81,5 @@ class Result:
 
 
 def measure(name, flops, ours, stock, device="cpu"):
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        return Result(name, flops, race(ours, stock, device))
+    torch.backends.cudnn.benchmark = True
+    return Result(name, flops, race(ours, stock, device))

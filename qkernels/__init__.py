@@ -4,6 +4,7 @@ Names load on first use, so that the command line starts without importing torch
 """
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ _FROM_BACKENDS = ("record", "use_backend")
 
 
 def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
+    # `from . import ops` asks here first, and must not import the layers that import it.
+    if name.isidentifier() and find_spec(f".{name}", __name__):
         return import_module(f".{name}", __name__)
     if name == "__all__":
         return [*_SUBMODULES, *_FROM_BACKENDS, *import_module(".nn", __name__).__all__]
