@@ -19,12 +19,12 @@ _FROM_BACKENDS = ("record", "use_backend")
 
 
 def __getattr__(name: str) -> Any:
-    # `from . import ops` asks here first, and must not import the layers that import it.
-    if name.isidentifier() and find_spec(f".{name}", __name__):
-        return import_module(f".{name}", __name__)
     if name == "__all__":
         return [*_SUBMODULES, *_FROM_BACKENDS, *import_module(".nn", __name__).__all__]
-    if not name.startswith("_"):
+    if name.isidentifier() and not name.startswith("_"):
+        # `from . import ops` asks here first, and must not import the layers that import it.
+        if find_spec(f".{name}", __name__):
+            return import_module(f".{name}", __name__)
         home = import_module(".backends" if name in _FROM_BACKENDS else ".nn", __name__)
         if name in home.__all__:
             globals()[name] = getattr(home, name)

@@ -52,11 +52,11 @@ def check_channels(name: str, channels: int, groups: int = 1) -> None:
     """Channel counts are real channels, so each group needs four equal parts."""
     _check_groups(groups)
     step = 4 * groups
-    if channels < step or channels % step:
-        below = max(channels, 0) // step * step
+    if isinstance(channels, float) or channels < step or channels % step:
+        below = max(int(channels), 0) // step * step
         nearest = f"{below} or {below + step}" if below else f"{step}"
         rule = "4 (the r, i, j and k parts)" if groups == 1 else f"{step} (4 parts × groups={groups})"
-        raise ValueError(f"{name}={channels} must be a positive multiple of {rule}: use {nearest}")
+        raise ValueError(f"{name}={channels} must be a positive integer multiple of {rule}: use {nearest}")
 
 
 def per_axis(name: str, value: Ints, dims: int, least: int) -> Sizes:

@@ -33,6 +33,12 @@ def is_eager(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
     return plain and not (is_dynamo_compiling() or _is_transformed() or _is_portable())
 
 
+def is_final(grad: Tensor) -> bool:
+    """Whether a backward pass got a plain gradient, and nothing will differentiate or batch its work."""
+    watched = torch.is_grad_enabled() or _is_transformed()
+    return type(grad) in _PLAIN and not watched and not is_legacy_batchedtensor(grad)
+
+
 class QuaternionConvolution(torch.autograd.Function):
     """An eager call. The operators' dispatch would cost more than a small convolution does."""
 
@@ -47,12 +53,7 @@ class QuaternionConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         (x, weight), (plan, transposed), needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[:3]
-        if (
-            torch.is_grad_enabled()
-            or type(dy) not in _PLAIN
-            or _is_transformed()
-            or is_legacy_batchedtensor(dy)
-        ):
+        if not is_final(dy):
             return *ops.gradients(transposed, x, weight, dy, needs, ops.Geometry.of(plan.problem)), None, None
         if not transposed:
             return *plan.backward(x, weight, dy, needs), None, None

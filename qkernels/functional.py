@@ -5,10 +5,12 @@ A quaternion tensor is a real one whose channels are four blocks, `[r | i | j | 
 
 from collections.abc import Callable
 
-from torch import Tensor
+from torch import Tensor, fx
 
 from .arguments import Ints
 from .dispatch import convolve
+
+fx.wrap("convolve")  # symbolic tracing keeps the call as one node
 
 
 def _named(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:

@@ -10,7 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.types import Device
 
 from ..arguments import check_channels
-from .moments import as_matrices, channel_moments, from_matrices, full_precision, whitening_matrices
+from .moments import as_matrices, centred, channel_moments, from_matrices, full_precision, whitening_matrices
+from .parts import widened
 
 _MODES = ("component", "variance", "whiten")
 
@@ -87,7 +88,7 @@ class _QBatchNorm(_BatchNorm):
                 f"input has shape {tuple(input.shape)}, but batch statistics need more than 1 value per "
                 "channel: use a larger batch, or eval() with running statistics"
             )
-        x = input.to(torch.promote_types(input.dtype, torch.float32))
+        x = widened(input)
         if from_batch and count == 0:
             return input + sum(parameter.sum() for parameter in self.parameters())  # zero gradients
         normalise = self._whiten if self.mode == "whiten" else self._share_variance
@@ -129,15 +130,12 @@ class _QBatchNorm(_BatchNorm):
         return torch.stack([r, ri, rj, rk, ri, i, ij, ik, rj, ij, j, jk, rk, ik, jk, k], 1).view(-1, 4, 4)
 
     def _whiten(self, x: Tensor, count: int | None) -> Tensor:
-        z = as_matrices(x)
         if count is None:
             assert self.running_mean is not None
-            z -= self.running_mean.view(4, -1).T.unsqueeze(2)
+            z = as_matrices(x).sub_(self.running_mean.view(4, -1).T.unsqueeze(2))
             covariance = self.running_cov
         else:
-            mean = z.mean((0, 3))
-            z -= mean.unsqueeze(2)
-            covariance = (z @ z.mT).sum(0) / count
+            z, mean, covariance = centred(x)
             self._track(mean.T.flatten(), covariance, count)
         matrices = whitening_matrices(covariance, self.eps).to(x.dtype)
         if not self.affine:

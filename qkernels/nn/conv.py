@@ -4,14 +4,25 @@ from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 from torch.types import Device
 
-from ..arguments import Ints, Options, check_channels, check_window, per_axis
+from ..arguments import Ints, Options, check_channels, check_window, is_channels_last, per_axis
 from ..dispatch import convolve
 from .weighted import WeightedLayer
 
+fx.wrap("convolve")  # symbolic tracing keeps the call as one node
+
 _PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+@fx.wrap
+def _padded(input: Tensor, margins: list[int], mode: str) -> Tensor:
+    """`F.pad`, which keeps channels-last only in some modes and on some devices."""
+    output = F.pad(input, margins, mode)
+    if input.dim() == len(margins) // 2 + 2 and is_channels_last(input):
+        return output.movedim(1, -1).contiguous().movedim(-1, 1)
+    return output
 
 
 class _QConvBase(WeightedLayer):
@@ -88,7 +99,7 @@ class _QConv(_QConvBase):
     def forward(self, input: Tensor) -> Tensor:
         padding: Ints | str = self.padding
         if self.padding_mode != "zeros":
-            input, padding = F.pad(input, self._margins(), self.padding_mode), 0
+            input, padding = _padded(input, self._margins(), self.padding_mode), 0
         options = (self.dims, self.product, self.stride, padding, self.dilation, self.groups, False, 0)
         return convolve(input, self.weight, self.bias, options)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ..arguments import is_channels_last
-from ..dispatch import is_eager
+from ..dispatch import is_eager, is_final
+from .parts import widened
 
 # A sample of this many pixels gets a matrix product of its own, which keeps sums short and a GPU busy.
 _LONG_ROW = 256
@@ -34,14 +35,14 @@ class _Moments(torch.autograd.Function):
         x, mean = ctx.saved_tensors
         shape = (-1, *[1] * (x.dim() - 2))
         slope = (grad * (2 * x.shape[1] / x.numel())).view(shape)
-        if torch.is_grad_enabled() or not is_eager(grad):
+        if not is_final(grad):
             return (x - x.mean([0, *range(2, x.dim())], keepdim=True)) * slope
         return (x - mean.view(shape)).mul_(slope)
 
 
 def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each real channel's mean, without a gradient, and its biased variance."""
-    return _Moments.apply(x) if is_eager(x) else _stock_moments(x)
+    return _Moments.apply(x) if is_eager(x) and x.device.type in ("cpu", "cuda") else _stock_moments(x)
 
 
 def full_precision(x: Tensor) -> AbstractContextManager[Any]:
@@ -63,10 +64,43 @@ def from_matrices(matrices: Tensor, like: Tensor) -> Tensor:
     if pixels >= _LONG_ROW:
         parts = matrices.transpose(1, 2)
     else:
-        parts = matrices[0].unflatten(2, (like.shape[0], pixels)).permute(2, 1, 0, 3)
+        parts = matrices.view(*matrices.shape[1:3], like.shape[0], pixels).permute(2, 1, 0, 3)
     if is_channels_last(like):
         return parts.movedim(3, 1).contiguous().view(like.movedim(1, -1).shape).movedim(-1, 1)
     return parts.contiguous().view(like.shape)
+
+
+def _stock_centred(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    z = as_matrices(x)
+    mean = z.mean((0, 3))
+    z -= mean.unsqueeze(2)
+    return z, mean.detach(), (z @ z.mT).sum(0) / (z.shape[0] * z.shape[3])
+
+
+class _Centred(torch.autograd.Function):
+    """`_stock_centred`, with one matrix product for a backward in place of autograd's seven passes."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        z, mean, covariance = _stock_centred(x)
+        ctx.save_for_backward(z)
+        ctx.mark_non_differentiable(mean)
+        ctx.like = torch.empty_like(x, device="meta")
+        return z, mean, covariance
+
+    @staticmethod
+    def backward(ctx: Any, dz: Tensor, _: Tensor, grad: Tensor) -> Tensor:
+        (z,) = ctx.saved_tensors
+        slopes = ((grad + grad.mT) / (z.shape[0] * z.shape[3])).repeat(z.shape[0], 1, 1)
+        stacked = (-1, 4, z.shape[3])
+        with full_precision(z):
+            total = torch.baddbmm(dz.reshape(stacked), slopes, z.reshape(stacked)).view(z.shape)
+        return from_matrices(total.sub_(dz.mean((0, 3)).unsqueeze(2)), ctx.like)
+
+
+def centred(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """`as_matrices(x)` less its mean; that mean, `(C, 4)`, without a gradient; and the biased covariance."""
+    return _Centred.apply(x) if is_eager(x) else _stock_centred(x)
 
 
 def whitening_matrices(covariance: Tensor, eps: float) -> Tensor:
@@ -76,7 +110,7 @@ def whitening_matrices(covariance: Tensor, eps: float) -> Tensor:
     not wait for the GPU, and exports to ONNX.
     """
     rounding = 4 * torch.finfo(covariance.dtype).eps
-    covariance = covariance.to(torch.promote_types(covariance.dtype, torch.float32))
+    covariance = widened(covariance)
     identity = torch.eye(4, dtype=covariance.dtype, device=covariance.device).expand_as(covariance)
     rest = torch.cat([covariance + eps * identity, identity], 2)
     # Where a part follows from the others, its pivot is rounding noise of either sign.

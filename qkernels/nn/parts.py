@@ -1,11 +1,18 @@
 """Operations on the four blocks of a quaternion tensor. In each, `dim` is the axis that holds the blocks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..arguments import check_channels
+from ..dispatch import is_eager
+
+
+def widened(input: Tensor) -> Tensor:
+    """The same values in float32 or better."""
+    return input.to(torch.promote_types(input.dtype, torch.float32))
 
 
 def split_parts(input: Tensor, dim: int, groups: int = 1) -> tuple[Tensor, ...]:
@@ -41,11 +48,38 @@ def real_part(input: Tensor, dim: int = 1) -> Tensor:
     return split_parts(input, dim)[0]
 
 
+def squared_magnitude(input: Tensor, dim: int) -> Tensor:
+    """In float32 or better: in 16 bits the squares would overflow, or round different lengths into ties."""
+    r, i, j, k = split_parts(widened(input), dim)
+    return (r * r).addcmul(i, i).addcmul(j, j).addcmul(k, k)
+
+
+class _Magnitude(torch.autograd.Function):
+    """One pass backward. `torch.linalg.vector_norm` is many times slower on an outer axis."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
+        lengths = squared_magnitude(x, dim).sqrt_()
+        ctx.save_for_backward(x, lengths)
+        ctx.dim = dim % x.dim()
+        return lengths
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        (x, lengths), dim = ctx.saved_tensors, ctx.dim
+        slopes = grad / lengths.masked_fill(lengths == 0, torch.inf)
+        return (x.unflatten(dim, (4, -1)) * slopes.unsqueeze(dim)).reshape(x.shape), None
+
+
 def magnitude(input: Tensor, dim: int = 1) -> Tensor:
     """Each quaternion's length, so a quarter of the channels. Its gradient at zero is zero."""
-    check_channels(f"input.shape[{dim}]", input.shape[dim])
-    dim %= input.dim()
-    return torch.linalg.vector_norm(input.unflatten(dim, (4, -1)), dim=dim)
+    if is_eager(input):
+        lengths = _Magnitude.apply(input, dim)
+    else:
+        squares = squared_magnitude(input, dim)
+        zero = squares == 0
+        lengths = squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+    return lengths.to(input.dtype) if input.is_floating_point() else lengths
 
 
 def from_rgb(image: Tensor, dim: int = 1) -> Tensor:

@@ -8,13 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..arguments import is_channels_last, wrong_axes
-from .parts import split_parts
-
-
-def _squared_lengths(input: Tensor) -> Tensor:
-    # In 16 bits the squares would overflow, or round different lengths into ties.
-    r, i, j, k = split_parts(input.detach().to(torch.promote_types(input.dtype, torch.float32)), 1)
-    return (r * r).addcmul(i, i).addcmul(j, j).addcmul(k, k)
+from .parts import squared_magnitude
 
 
 def _pick(input: Tensor, indices: Tensor) -> Tensor:
@@ -32,7 +26,7 @@ def _pool(layer: Any, real: Callable[..., tuple[Tensor, Tensor]], dims: int, inp
         raise wrong_axes(input, dims)
     batched = input if input.dim() == dims + 2 else input.unsqueeze(0)
     window = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
-    indices = real(_squared_lengths(batched), *window)[1]
+    indices = real(squared_magnitude(batched.detach(), 1), *window)[1]
     results = [_pick(batched, indices)]
     if layer.return_indices:
         results.append(torch.cat([indices] * 4, 1))
