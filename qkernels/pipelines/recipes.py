@@ -49,7 +49,7 @@ DEFAULT = Recipe(
     name="default",
     epochs=20,
     batch_size=32,
-    learning_rate=2e-3,
+    learning_rate=1e-3,
     weight_decay=0.05,
     warmup=0.1,
     schedule="cosine",
@@ -57,7 +57,7 @@ DEFAULT = Recipe(
     dropout=0.2,
     feature_dropout=0.0,
     mirror=None,
-    shift=0.04,
+    shift=0.0,
 )
 PAPER = Recipe(
     name="paper",
