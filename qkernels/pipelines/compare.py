@@ -39,6 +39,8 @@ def compare(
         comparison.read_state()
         pending = comparison.pending()
         expected = {}
+        if pending:
+            progress.say("Timing a few steps of each model, to tell how long this will take.")
         for data, model in comparison.cells:
             if any(run[0] is data and run[1] == model for run in pending):
                 cost = costs.measure(model, data, recipe, where)

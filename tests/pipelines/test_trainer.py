@@ -67,6 +67,7 @@ def test_peak_memory_is_the_most_held_at_once(device):
 
 
 @cuda
+@pytest.mark.filterwarnings("ignore:This instance was constructed with capturable=True")
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_graphs_train_as_eager_steps_do(model):
     data = synthetic.shapes(16, (70, 30), 0)
@@ -91,6 +92,7 @@ def test_cuda_graphs_train_as_eager_steps_do(model):
 
 
 @cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_replays_draw_new_randomness_follow_the_rate_and_never_wait(model):
     trainer = Trainer(model, synthetic.shapes(16, (160, 3), 0), PAPER, 0, devices.prepare("cuda"))
