@@ -39,7 +39,7 @@ def layouts(case):
 
 
 def contenders(case, dtype=torch.float32, device="cpu", compiled=False):
-    """Our steps and the stock ones, by name."""
+    """Our steps and the stock ones, by name. Each compiles or tunes in its first call."""
     ours, stock = {}, {}
     if compiled:
         torch.compiler.reset()

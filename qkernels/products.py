@@ -13,10 +13,10 @@ def transpose(matrix: Matrix) -> Matrix:
     return tuple(zip(*matrix, strict=True))
 
 
-def _pick(*components: int, scales: tuple[float, ...] | None = None, parts: int = 4) -> Matrix:
+def _pick(*components: int, scales: tuple[float, ...] | None = None) -> Matrix:
     """Rows that each select one component."""
     pairs = zip(components, scales or (1,) * len(components), strict=True)
-    return tuple(tuple(scale * (part == chosen) for part in range(parts)) for chosen, scale in pairs)
+    return tuple(tuple(scale * (part == chosen) for part in range(4)) for chosen, scale in pairs)
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,6 @@ class Product:
         triples = cartesian(range(self.parts), repeat=3)
         signed = [(o, i, w, sum(a[o] * b[i] * c[w] for a, b, c in rows)) for o, i, w in triples]
         return tuple(block for block in signed if block[3])
-
-    @cached_property
-    def without_cancellation(self) -> Product:
-        """The same product for arithmetic shorter than float32, where sums of weights lose small parts."""
-        if self.rank <= self.parts:
-            return self
-        outputs, inputs, weights, signs = zip(*self.blocks, strict=True)
-        return Product(self.name, _pick(*inputs), _pick(*weights, scales=signs), transpose(_pick(*outputs)))
 
 
 _IDENTITY = _pick(0, 1, 2, 3)

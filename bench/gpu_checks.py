@@ -1,0 +1,140 @@
+"""Checks of the Triton kernels that only a real GPU can settle. The report and the tests both run them.
+
+Each raises if it fails, and returns its largest relative error.
+"""
+
+from contextlib import contextmanager
+from functools import partial
+from itertools import cycle, product
+
+import torch
+
+import qkernels
+from tests.accuracy import assert_close, check, expected, results
+from tests.shapes import AWKWARD, QCNN_LAYERS, Case
+
+ARITHMETIC = {
+    "float32": torch.float32,
+    "tf32": torch.float32,
+    "float16": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
+_ODD = Case("odd-widths", 5, 100, 204, (24, 32))
+
+
+@contextmanager
+def float32_precision(tf32):
+    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    before = [setting.fp32_precision for setting in settings]
+    for setting in settings:
+        setting.fp32_precision = "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        for setting, value in zip(settings, before, strict=True):
+            setting.fp32_precision = value
+
+
+def accuracy(case, arithmetic, channels_last, device):
+    """Against float64, into buffers full of NaN."""
+    with float32_precision(arithmetic == "tf32"):
+        tensors = case.tensors(ARITHMETIC[arithmetic], device, channels_last)
+        return check(case, "triton", tensors, tf32=arithmetic == "tf32")
+
+
+def _forced(case, tensors):
+    with qkernels.use_backend("triton"):
+        return results(case.function(), *tensors)
+
+
+def side_stream(case, dtype, device):
+    """The input is written late on a side stream, so work on any other stream would read it too early."""
+    streams = torch.get_device_module(device)
+    x, weight, bias, dy = case.tensors(dtype, device)
+    exact, late = expected(case, x, weight, bias, dy), torch.zeros_like(x)
+    _forced(case, (x, weight, bias, dy))
+    streams.synchronize()
+    with streams.stream(streams.Stream()):
+        if x.is_cuda:
+            torch.cuda._sleep(10**8)
+        actual = _forced(case, (late.copy_(x.detach()).requires_grad_(), weight, bias, dy))
+    streams.synchronize()
+    return assert_close(actual, exact)
+
+
+def graph_replay(case, dtype, device):
+    """Captured on first sight of the shape, where tuning must not run, and replayed on new values."""
+    static, fresh = case.tensors(dtype, device), case.tensors(dtype, device, seed=1)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        actual = results(case.function(), *static)
+    for old, new in zip(static, fresh, strict=True):
+        old.detach().copy_(new)
+    graph.replay()
+    exact = expected(case, *fresh)
+    return max(assert_close(actual, exact), assert_close(results(case.function(), *fresh), exact))
+
+
+def repeats(case, dtype, count, device):
+    tensors = case.tensors(dtype, device)
+    first = _forced(case, tensors)
+    differing = sum(
+        (a != b).sum() for _ in range(count) for a, b in zip(first, _forced(case, tensors), strict=True)
+    )
+    assert differing == 0, f"{differing} values differ"
+    return assert_close(first, expected(case, *tensors))
+
+
+def tuning_leaves_no_trace(case, dtype, device):
+    """The call that tunes gives what later ones give, and draws no random number."""
+    tensors = case.tensors(dtype, device)
+    states = torch.get_rng_state(), torch.cuda.get_rng_state()
+    first, second = _forced(case, tensors), _forced(case, tensors)
+    assert all(map(torch.equal, first, second))
+    assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
+    return assert_close(first, expected(case, *tensors))
+
+
+def huge(channels_last, device):
+    """Past 2³¹ elements and 65,535 programs. Only the end samples have gradients, so they give the reference."""
+    case = Case("huge", 2, 32, 32, (512, 512))
+    x, weight, bias, dy = small = case.tensors(torch.bfloat16, device, channels_last)
+    ends = torch.tensor([0, 2**31 // x[0].numel() + 1], device=device)
+    spread = [t.new_empty_strided((int(ends[1]) + 1, *t.shape[1:]), t.stride()).zero_() for t in (x, dy)]
+    for large, values in zip(spread, (x, dy), strict=True):
+        large[ends] = values.detach()
+    y, dx, dw, db = _forced(case, (spread[0].requires_grad_(), weight, bias, spread[1]))
+    return assert_close([y[ends], dx[ends], dw, db], expected(case, *small))
+
+
+def all_checks():
+    """Functions of the device, by name."""
+    modes = list(product(ARITHMETIC, (False, True)))
+    # Every mode on the paper's widths, and two of them in turn on each awkward shape.
+    turns = cycle(modes[n] for n in (0, 7, 4, 3, 6, 1, 2, 5, 4, 7))
+    calls = [(case, *mode) for case in (_ODD, QCNN_LAYERS[0].but("small", batch=3)) for mode in modes]
+    calls += [(case, *next(turns)) for case in AWKWARD for _ in range(2)]
+    checks = {
+        f"{case} {arithmetic}{' channels-last' * last}": partial(accuracy, case, arithmetic, last)
+        for case, arithmetic, last in calls
+    }
+    return checks | {
+        "side stream": partial(side_stream, _ODD, torch.bfloat16),
+        "graph replay": partial(graph_replay, _ODD.but("new", inputs=40), torch.bfloat16),
+        "1,000 repeats": partial(repeats, _ODD, torch.bfloat16, 1000),
+        "tuning leaves no trace": partial(
+            tuning_leaves_no_trace, Case("narrow", 3, 16, 24, (20, 24)), torch.float16
+        ),
+        "past 2³¹ elements": partial(huge, False),
+        "past 2³¹ elements channels-last": partial(huge, True),
+    }
+
+
+def rehearsal_checks():
+    """Those that the interpreter can run, on a tiny shape."""
+    tiny = AWKWARD[0]
+    return {
+        "accuracy": partial(accuracy, tiny, "float16", True),
+        "side stream": partial(side_stream, tiny, torch.float32),
+        "repeats": partial(repeats, tiny, torch.float32, 1),
+    }

@@ -1,0 +1,102 @@
+"""Compiles a kernel once and launches it with little work on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+
+from .cards import Card
+
+INTERPRETED = triton.knobs.runtime.interpret
+ALIGNMENT = 16  # bytes: the widest load
+INT32_ROOM = 2**31 - 2**16  # a ragged last tile counts a little past the end
+
+_POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+
+
+@dataclass(frozen=True)
+class _Constants:
+    """A spec whose numbers reach the compiler as `constexpr`, which shapes and unrolled loops need."""
+
+    _spec: Any
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._spec, name)
+        if isinstance(value, tuple):  # read only by constexpr functions
+            return value
+        return triton.language.constexpr(_Constants(value) if is_dataclass(value) else value)
+
+
+@lru_cache(maxsize=4096)
+def _compile(
+    kernel: Any,
+    types: tuple,
+    aligned: tuple[bool, ...],
+    spec: Any,
+    warps: int,
+    stages: int,
+    capability: int,
+    device: int,
+) -> CompiledKernel:
+    """`device` only keeps each card's loaded code apart."""
+    signature = dict(zip(kernel.arg_names, (*types, "constexpr"), strict=True))
+    hints = {(index,): [["tt.divisibility", ALIGNMENT]] for index, yes in enumerate(aligned) if yes}
+    source = ASTSource(kernel, signature, {kernel.arg_names[-1]: _Constants(spec)}, hints)
+    return triton.compile(
+        source, GPUTarget("cuda", capability, 32), {"num_warps": warps, "num_stages": stages}
+    )
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel with all its arguments but the tensors, which come first.
+
+    Integers are never specialised on their value, so a new batch or image size compiles nothing.
+    """
+
+    kernel: Any
+    programs: int
+    dtypes: tuple[torch.dtype, ...]
+    integers: tuple[Any, ...]
+    spec: Any
+    aligned: tuple[bool, ...]
+    warps: int = 4
+    stages: int = 1
+
+    def compile(self, capability: int, device: int = 0) -> CompiledKernel:
+        """The code that a launch on this architecture runs. Needs no GPU."""
+
+        def kind(value: Any) -> Any:
+            return tuple(map(kind, value)) if isinstance(value, tuple) else "i64" if self.spec.wide else "i32"
+
+        types = (*(_POINTERS[dtype] for dtype in self.dtypes), *kind(self.integers))
+        return _compile(
+            self.kernel, types, self.aligned, self.spec, self.warps, self.stages, capability, device
+        )
+
+    def bind(self, device: torch.device) -> Callable[..., None]:
+        """A function of the tensors, that runs on the device's current stream."""
+        rest, grid = (*self.integers, self.spec), (self.programs, 1, 1)
+        if INTERPRETED:
+            # The last integer may count a loop, which Triton 3.6 cannot do with a tensor on NumPy 2.4.
+            if isinstance(rest[-2], int):
+                rest = (*rest[:-2], triton.language.constexpr(rest[-2]), self.spec)
+            return lambda *tensors: self.kernel[grid](*tensors, *rest)
+        index, stream, address = device.index, torch._C._cuda_getCurrentRawStream, Tensor.data_ptr
+        with torch.cuda.device(index):
+            run = self.compile(Card.of(device).capability, index)[grid]
+
+        def launch(*tensors: Tensor) -> None:
+            if torch._C._cuda_getDevice() == index:
+                run(*map(address, tensors), *rest, stream=stream(index))
+            else:
+                with torch.cuda.device(index):
+                    launch(*tensors)
+
+        return launch

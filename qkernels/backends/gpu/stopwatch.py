@@ -1,0 +1,90 @@
+"""Times the forms of a pass on tensors of its own."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from math import prod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...problem import Problem
+from ..base import Plan
+
+_FULL_LOAD = 2**25  # elements of input and output that keep any card busy
+_CALLS = 3
+_ROUNDS = 3
+_CYCLES_PER_SECOND = 2e9
+
+
+class Timing(NamedTuple):
+    """Seconds per call, from which any batch size's cost follows."""
+
+    host: float
+    first_sample: float  # on the GPU
+    further_sample: float
+
+    def cost(self, batch: int) -> float:
+        # Host and GPU overlap. Of two forms that the host bounds alike, the one that frees the GPU wins.
+        gpu = self.first_sample + (batch - 1) * self.further_sample
+        return max(self.host, gpu) + gpu / 10
+
+
+def host_and_gpu_seconds(call: Callable[[], object], calls: int = _CALLS) -> tuple[float, float]:
+    """The best of a few rounds. The GPU is kept busy while the calls queue, so neither time has the other."""
+    call()
+    host, gpu = [], []
+    for _ in range(_ROUNDS + 1):
+        start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        if host:
+            torch.cuda._sleep(int(2 * min(host) * calls * _CYCLES_PER_SECOND))
+        start.record()
+        began = time.perf_counter()
+        for _ in range(calls):
+            call()
+        host.append((time.perf_counter() - began) / calls)
+        stop.record()
+        stop.synchronize()
+        gpu.append(start.elapsed_time(stop) / 1e3 / calls)
+    return min(host), min(gpu)
+
+
+def with_batch(problem: Problem, batch: int) -> Problem:
+    shapes = {name: (batch, *getattr(problem, name)[1:]) for name in ("input_shape", "output_shape")}
+    return replace(problem, **shapes)  # type: ignore[arg-type]
+
+
+def operands(problem: Problem, stage: str) -> tuple[Tensor, Tensor, Tensor | bool | None]:
+    """Arguments for a plan's pass, drawn from a generator of their own."""
+    generator = torch.Generator(problem.device)
+
+    def draw(new: Callable[[], Tensor]) -> Tensor:
+        return new().normal_(generator=generator)
+
+    if stage == "forward":
+        return draw(problem.new_input), draw(problem.new_weight), draw(problem.new_bias)
+    if stage == "input_grad":
+        return draw(problem.new_output), draw(problem.new_weight), None
+    return draw(problem.new_input), draw(problem.new_output), True
+
+
+def time_forms(
+    problem: Problem, stage: str, forms: Callable[[Problem], dict[str, Plan]]
+) -> dict[str, Timing]:
+    """Times each form on one sample and on a full load, whatever the problem's own batch."""
+    full = max(1, _FULL_LOAD // (prod(problem.input_shape[1:]) + prod(problem.output_shape[1:])))
+    seconds: dict[str, list[tuple[float, float]]] = {}
+    for batch in sorted({1, full}):
+        sized = with_batch(problem, batch)
+        arguments = operands(sized, stage)
+        for name, plan in forms(sized).items():
+            seconds.setdefault(name, []).append(
+                host_and_gpu_seconds(partial(getattr(plan, stage), *arguments))
+            )
+    timings = {}
+    for name, found in seconds.items():
+        (host, one), (_, all) = found[0], found[-1]
+        timings[name] = Timing(host, one, max(all - one, 0) / (full - 1) if full > 1 else one)
+    return timings

@@ -1,0 +1,104 @@
+"""Runs each pass in the form that is fastest on this card: one of our tiles, or cuDNN."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch._C import _get_cudnn_deterministic, _get_deterministic_algorithms
+
+from ...problem import Problem
+from ..base import Gradients, Plan
+from ..stock import DensePlan, StockPlan
+from . import stopwatch, tiles, timings_cache
+from .cards import Card
+from .kernel_plan import KernelPlan, dot_precision
+from .launch import INTERPRETED
+from .mixing import MixingPlan
+
+_tuning = threading.Lock()  # two at once would spoil each other's timings
+
+
+def forms(problem: Problem, stage: str, precision: str, only_triton: bool) -> dict[str, Plan]:
+    """Every form that may serve a pass, by name. The first is the Triton tile to take untimed."""
+    candidates = tiles.candidates(problem, stage, precision)
+    plans: list[Plan] = [KernelPlan(problem, tile, precision) for tile in candidates]
+    if not only_triton:
+        if problem.groups == 1 or problem.product.rank > problem.product.parts:
+            plans.append(DensePlan(problem))
+        if problem.kernel and problem.product.rank == problem.product.parts:
+            plans.append(MixingPlan(problem))
+    return {plan.form(stage): plan for plan in plans}
+
+
+def compile_ahead(plans: list[Plan], stage: str) -> None:
+    """Compiles the tiles side by side, which shortens the first call."""
+    ours = [plan for plan in plans if isinstance(plan, KernelPlan)]
+    card = Card.of(ours[0].problem.device)
+    launches = [launch for plan in ours for launch in plan.lower_dense(stage, card)[:2]]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda launch: launch.compile(card.capability, ours[0].problem.device.index), launches))
+
+
+class TunedPlan(Plan):
+    def __init__(self, problem: Problem, only_triton: bool) -> None:
+        super().__init__(problem)
+        self.only_triton = only_triton
+        self._chosen: dict[tuple[str, str, bool], Plan] = {}
+
+    def _by_rule(self, options: dict[str, Plan]) -> Plan:
+        stock = [plan for plan in options.values() if isinstance(plan, StockPlan)]
+        return stock[0] if stock and not tiles.suits_kernels(self.problem) else next(iter(options.values()))
+
+    def _by_timing(self, stage: str, precision: str, options: dict[str, Plan]) -> Plan | None:
+        """None if the forms have not been timed and cannot be now."""
+        key = timings_cache.bucket(self.problem, stage, precision, list(options))
+        with _tuning, torch.cuda.device(self.problem.device):
+            timings = timings_cache.load(key, list(options))
+            if timings is None:
+                if torch.cuda.is_current_stream_capturing():
+                    return None
+                compile_ahead(list(options.values()), stage)
+                sized = partial(forms, stage=stage, precision=precision, only_triton=self.only_triton)
+                try:
+                    timings = stopwatch.time_forms(self.problem, stage, sized)
+                except torch.OutOfMemoryError:
+                    return self._by_rule(options)
+                timings_cache.store(key, timings)
+        return options[min(options, key=lambda name: timings[name].cost(self.problem.input_shape[0]))]
+
+    def _choose(self, stage: str) -> Plan:
+        precision = dot_precision(self.problem)
+        fixed = INTERPRETED or _get_deterministic_algorithms() or _get_cudnn_deterministic()
+        if (plan := self._chosen.get((stage, precision, fixed))) is None:
+            options = forms(self.problem, stage, precision, self.only_triton)
+            plan = (
+                self._by_rule(options)
+                if fixed or len(options) == 1
+                else self._by_timing(stage, precision, options)
+            )
+            if plan is None:
+                return next(iter(options.values()))
+            self._chosen[stage, precision, fixed] = plan
+        return plan
+
+    def form(self, stage: str) -> str:
+        return self._choose(stage).form(stage)
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._choose("forward").forward(x, weight, bias)
+
+    def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._choose("input_grad").input_grad(dy, weight, bias)
+
+    def weight_grad(self, x: Tensor, dy: Tensor, with_bias: bool) -> tuple[Tensor, Tensor | None]:
+        return self._choose("weight_grad").weight_grad(x, dy, with_bias)
+
+    def backward(self, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
+        # A stock form folds the weight, or mixes the gradient, once for both passes.
+        if needs[0] and needs[1]:
+            plan = self._choose("weight_grad")
+            if isinstance(plan, StockPlan) and type(self._choose("input_grad")) is type(plan):
+                return plan.backward(x, weight, dy, needs)
+        return super().backward(x, weight, dy, needs)
