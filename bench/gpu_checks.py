@@ -96,7 +96,7 @@ def tuning_leaves_no_trace(case, dtype, device):
 
 
 def huge(channels_last, device):
-    """Past 2³¹ elements and 65,535 programs. Only the end samples have gradients, so they give the reference."""
+    """Past 2³¹ elements and 65,535 programs. All but the two end samples are zero."""
     case = Case("huge", 2, 32, 32, (512, 512))
     x, weight, bias, dy = small = case.tensors(torch.bfloat16, device, channels_last)
     ends = torch.tensor([0, 2**31 // x[0].numel() + 1], device=device)

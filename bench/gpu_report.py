@@ -24,18 +24,29 @@ _BYTES_PER_WORKER = 4 * 2**30
 _contest = None  # a worker's own
 
 
+def _worker_count(device):
+    if device == "cpu":
+        return 1
+    return min(os.cpu_count(), max(1, torch.cuda.get_device_properties().total_memory // _BYTES_PER_WORKER))
+
+
+def _start_worker():
+    from torch._inductor import config
+
+    config.compile_threads = 1  # the workers are the parallelism
+
+
 def _machine(device):
     import triton
 
     versions = f"PyTorch {torch.__version__}, Triton {triton.__version__}"
     if device == "cpu":
-        return f"A rehearsal on the CPU: its figures mean nothing. {versions}", 1
+        return f"A rehearsal on the CPU: its figures mean nothing. {versions}"
     from .gpu_speed import ceilings
 
     card, (bandwidth, rate) = torch.cuda.get_device_properties(), ceilings(torch.bfloat16, device)
     measured = f"copies {bandwidth / 1e12:.2f} TB/s, multiplies bfloat16 at {rate / 1e12:.0f} TFLOP/s"
-    workers = min(os.cpu_count(), max(1, card.total_memory // _BYTES_PER_WORKER))
-    return f"{card.name} ({measured}); {versions}, cuDNN {torch.backends.cudnn.version()}", workers
+    return f"{card.name} ({measured}); {versions}, cuDNN {torch.backends.cudnn.version()}"
 
 
 def _run_check(check, device):
@@ -51,7 +62,6 @@ def _advance(step, *arguments):
     from .gpu_speed import Contest
 
     if step == "start":
-        torch._inductor.config.compile_threads = 1  # the workers are the parallelism
         _contest = None
         _contest = Contest(*arguments)
         return _contest.compile_ours()
@@ -67,11 +77,11 @@ class Report:
     def __init__(self, path, device, minutes):
         self.path, self.device, self.deadline = path, device, time.monotonic() + 60 * minutes
         self.checks, self.speeds, self.failures = [], {}, []
-        self.context = multiprocessing.get_context("forkserver")
-        self.context.set_forkserver_preload(["bench.gpu_speed", "torch._inductor.compile_fx"])
-        self.workers = [ProcessPoolExecutor(1, self.context)]
-        self.heading, count = self.workers[0].submit(_machine, device).result()
-        self.workers += [ProcessPoolExecutor(1, self.context) for _ in range(count - 1)]
+        context = multiprocessing.get_context("spawn")
+        self.workers = [ProcessPoolExecutor(1, context) for _ in range(_worker_count(device))]
+        for worker in self.workers:
+            worker.submit(_start_worker)
+        self.heading = self.workers[0].submit(_machine, device).result()
 
     def write(self):
         sections = ["# qkernels on a GPU", self.heading]

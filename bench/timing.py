@@ -5,7 +5,7 @@ import time
 
 import torch
 
-ROUNDS = 7
+ROUNDS = {"cpu": 7, "cuda": 13}
 # A rival this many times slower than the best in a first look is not timed further.
 HOPELESS = 2.0
 
@@ -31,7 +31,7 @@ def race(ours, rivals, device="cpu", burst=0.02):
         times[name] = min(first, seconds_per_call(step, max(1, int(burst / 4 / first)), device))
     best = min((times[name] for name in rivals), default=0)
     samples = {name: [] for name in steps if name in ours or times[name] < HOPELESS * best}
-    for _ in range(ROUNDS):
+    for _ in range(ROUNDS[device]):
         for name, found in samples.items():
             found.append(seconds_per_call(steps[name], max(1, int(burst / times[name])), device))
     return times | {name: statistics.median(found) for name, found in samples.items()}

@@ -94,7 +94,7 @@ def correlate(
 ) -> None:
     """Each program sums a tile of the weight's gradient over one slab of `steps` tiles of pixels.
 
-    A slab of `partial` is (group, real convolution, shift, row, column), then (sibling, channel) for the bias.
+    A slab of `partial` is (group, real convolution, shift, row, column), then the bias's (sibling, channel).
     """
     T: tl.constexpr = S.tile
     program = tl.program_id(0).to(tl.int64 if S.wide else tl.int32)

@@ -14,7 +14,6 @@ from .lowering import Layout, Lowered, convolution, correlation
 from .specs import Tile
 from .tiles import shrunk
 
-
 STAGES = ("forward", "input_grad", "weight_grad")
 
 
@@ -43,7 +42,7 @@ class KernelPlan(Plan):
         return f"triton {self.tile}"
 
     def lower(self, stage: str, a: Layout, b: Layout, has_bias: bool, card: Card) -> Lowered:
-        """The launches of a pass over operands with these layouts. The tile shrinks until it fits the card."""
+        """The launches of a pass over such operands. The tile shrinks until it fits the card."""
         p, tile = self.problem, self.tile
         while True:
             if stage == "weight_grad":

@@ -1,8 +1,10 @@
 """Compiles a kernel once and launches it with little work on the host."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ from .cards import Card
 INTERPRETED = triton.knobs.runtime.interpret
 ALIGNMENT = 16  # bytes: the widest load
 INT32_ROOM = 2**31 - 2**16  # a ragged last tile counts a little past the end
+SOURCES = hashlib.sha256(
+    b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+).hexdigest()
 
 _POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 
@@ -25,6 +30,11 @@ class _Constants:
     """A spec whose numbers reach the compiler as `constexpr`, which shapes and unrolled loops need."""
 
     _spec: Any
+
+    @property
+    def cache_key(self) -> str:
+        """Triton hashes the kernels, but not the spec's properties that they read."""
+        return f"{self._spec} {SOURCES}"
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._spec, name)
@@ -82,19 +92,23 @@ class Launch:
 
     def bind(self, device: torch.device) -> Callable[..., None]:
         """A function of the tensors, that runs on the device's current stream."""
-        rest, grid = (*self.integers, self.spec), (self.programs, 1, 1)
+        rest = (*self.integers, self.spec)
         if INTERPRETED:
             # The last integer may count a loop, which Triton 3.6 cannot do with a tensor on NumPy 2.4.
             if isinstance(rest[-2], int):
                 rest = (*rest[:-2], triton.language.constexpr(rest[-2]), self.spec)
-            return lambda *tensors: self.kernel[grid](*tensors, *rest)
-        index, stream, address = device.index, torch._C._cuda_getCurrentRawStream, Tensor.data_ptr
+            return lambda *tensors: self.kernel[(self.programs,)](*tensors, *rest)
+        index, programs, address = device.index, self.programs, Tensor.data_ptr
+        current_device, stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
         with torch.cuda.device(index):
-            run = self.compile(Card.of(device).capability, index)[grid]
+            code = self.compile(Card.of(device).capability, index)
+            run = code.run  # loads the code
 
         def launch(*tensors: Tensor) -> None:
-            if torch._C._cuda_getDevice() == index:
-                run(*map(address, tensors), *rest, stream=stream(index))
+            if current_device() == index:
+                # Triton's own entry points spend half of a launch on hooks and metadata: the Nones skip them.
+                where = (programs, 1, 1, stream(index), code.function, code.packed_metadata)
+                run(*where, None, None, None, *map(address, tensors), *rest)
             else:
                 with torch.cuda.device(index):
                     launch(*tensors)

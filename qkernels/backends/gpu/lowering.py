@@ -168,7 +168,7 @@ def correlation(
     inputs = _operand(p, x, p.product, tile, axes, dy.size, tile.rows)
     gradients = _operand(p, dy, p.product.adjoint, tile, still, dy.size, tile.columns)
     if inputs.halo:
-        # Shifting the output gradient the other way gives the same sums, and leaves the taller operand in place.
+        # Shifting the output gradient the other way gives the same sums, and spares the taller operand.
         shifted = _operand(
             p, dy, p.product.adjoint, tile, (*still[:-1], _axes(p, True)[-1]), dy.size, tile.columns
         )

@@ -1,7 +1,7 @@
 """Triton helpers that read an activation tensor as tiles of an implicit matrix; see `specs.Operand`.
 
-A `source` is (pointer, view, anchors, end, group). Its `view` is (batch stride, channel stride, sizes, strides),
-`anchors` are the sizes of the grid whose pixels are the columns, and pixels from `end` on read as zero.
+A `source` is (pointer, view, anchors, end, group). Its `view` is (batch stride, channel stride, sizes,
+strides), `anchors` are the sizes of the grid whose pixels are the columns, and pixels from `end` on are zero.
 """
 
 import triton
@@ -17,10 +17,14 @@ def _axis(operand: Operand, index: int) -> Axis:
 
 
 @triton.jit
-def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
+def _unsigned(index: tl.tensor) -> tl.tensor:
+    return index.to(tl.uint64 if index.dtype == tl.int64 else tl.uint32)
+
+
+@triton.jit
+def _divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
     """Quotient and remainder of an index. Unsigned division takes half the instructions."""
-    UNSIGNED: tl.constexpr = tl.uint64 if index.dtype == tl.int64 else tl.uint32
-    quotient = (index.to(UNSIGNED) // tl.cast(size, UNSIGNED)).to(index.dtype)
+    quotient = (_unsigned(index) // _unsigned(tl.cast(size, index.dtype))).to(index.dtype)
     return quotient, index - quotient * size
 
 
@@ -38,7 +42,7 @@ def channel_index(channel: tl.tensor, group: tl.tensor, OP: tl.constexpr) -> tl.
 def _locate(source: tl.tuple, pixel: tl.tensor, row: tl.tensor, OP: tl.constexpr) -> tl.tuple:
     """Offsets and validity for rows × pixels, and the coordinate on the last axis."""
     _pointer, view, anchors, end, group = source
-    tap, channel = divide(row, OP.padded)
+    tap, channel = _divide(row, OP.padded)
     valid = (pixel < end) & (row < OP.rows)
     by_row = channel_index(channel, group, OP).to(pixel.dtype)
     if OP.along_pixels:
@@ -46,10 +50,10 @@ def _locate(source: tl.tuple, pixel: tl.tensor, row: tl.tensor, OP: tl.constexpr
     by_pixel = tl.zeros_like(pixel)
     by_both = 0
     for index in tl.static_range(OP.dims - 1, -1, -1):
-        pixel, anchor = divide(pixel, anchors[index])
+        pixel, anchor = _divide(pixel, anchors[index])
         anchor *= _axis(OP, index).scale
         if index > 0:
-            tap, reach = divide(tap, _axis(OP, index).taps)
+            tap, reach = _divide(tap, _axis(OP, index).taps)
         else:
             reach = tap
         reach = reach * _axis(OP, index).step + _axis(OP, index).start
@@ -64,7 +68,7 @@ def _locate(source: tl.tuple, pixel: tl.tensor, row: tl.tensor, OP: tl.constexpr
             by_both += place * stride
         else:
             if _axis(OP, index).taps > 1 or _axis(OP, index).start != 0 or not OP.same:
-                valid &= (anchor + reach).to(tl.uint32) < view[2][index].to(tl.uint32)
+                valid &= _unsigned(anchor + reach) < _unsigned(view[2][index])  # negative is huge
             by_pixel += anchor * stride
             by_row += reach.to(pixel.dtype) * stride
     return by_row + (by_pixel + pixel * view[0]) + by_both, valid, last, channel
@@ -73,6 +77,7 @@ def _locate(source: tl.tuple, pixel: tl.tensor, row: tl.tensor, OP: tl.constexpr
 @triton.jit
 def _load_runs(pointer: tl.tensor, offset: tl.tensor, valid: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """(B, A, RUN), from aligned offsets of shape (A, B). Neighbouring threads take neighbours along A."""
+    # Masked offsets are clamped too: a pipelined load may still form their addresses.
     start = tl.multiple_of(tl.where(valid, offset, 0), (RUN, RUN))
     runs = tl.load(pointer + (start[:, :, None] + tl.arange(0, RUN)), valid[:, :, None], other=0.0)
     return tl.permute(runs, (1, 0, 2))
@@ -91,12 +96,13 @@ def fetch(
     RUN: tl.constexpr = OP.run
     PART: tl.constexpr = OP.groups * OP.width
     pointer, view, anchors = source[:3]
+    part_stride = view[1].to(first_pixel.dtype) // RUN * PART * RUN  # written so as to show its alignment
     parts, before, after = (), (), ()
     if OP.halo > 0:
         pixel, row = first_pixel + tl.arange(0, PIXELS // RUN) * RUN, first_row + tl.arange(0, ROWS)
         offset, valid, last, _ = _locate(source, pixel[:, None], row[None, :], OP)
         for part in tl.static_range(OP.mix.columns):
-            base = pointer + view[1] // RUN * (part * PART) * RUN
+            base = pointer + part * part_stride
             parts = parts + (_load_runs(base, offset, valid, RUN),)
             if OP.halo > 1:
                 before = before + (_load_runs(base, offset - OP.halo, valid & (last > 0), OP.halo),)
@@ -125,7 +131,7 @@ def fetch(
         offset = tl.multiple_of(tl.where(valid, offset, 0), (RUN, RUN)) + lane % RUN
         for part in tl.static_range(OP.mix.columns):
             if OP.along_pixels:
-                tile = tl.load(pointer + view[1] // RUN * (part * PART) * RUN + offset, valid, other=0.0)
+                tile = tl.load(pointer + part * part_stride + offset, valid, other=0.0)
             else:
                 tile = tl.trans(tl.load(pointer + part * PART + offset, valid, other=0.0))
             parts = parts + (tile,)
@@ -142,11 +148,8 @@ def prefetch(
     PIXELS: tl.constexpr,
 ) -> tl.tuple:
     """Fetches a step ahead what registers must rework. Triton itself pipelines the other loads."""
-    if OP.reworked:
-        loaded = fetch(source, first_pixel, first_row, OP, ROWS, PIXELS)
-    else:
-        loaded = (source[3],)  # a loop cannot carry an empty tuple
-    return loaded
+    nothing = (source[3],)  # a loop cannot carry an empty tuple
+    return fetch(source, first_pixel, first_row, OP, ROWS, PIXELS) if OP.reworked else nothing
 
 
 @triton.jit

@@ -127,7 +127,7 @@ class Spec:
 
     @property
     def shares(self) -> int:
-        """Programs that share a tile, each taking its own real convolutions. An output mix needs them all."""
+        """Programs that share out a tile's real convolutions. An output mix needs them in one."""
         return self.rank // self.together if is_identity(self.output_mix.entries) else 1
 
     @property

@@ -32,6 +32,14 @@ class Timing(NamedTuple):
         return max(self.host, gpu) + gpu / 10
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is recording the device's current stream."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def host_and_gpu_seconds(call: Callable[[], object], calls: int = _CALLS) -> tuple[float, float]:
     """The best of a few rounds. The GPU is kept busy while the calls queue, so neither time has the other."""
     call()
@@ -79,12 +87,12 @@ def time_forms(
     for batch in sorted({1, full}):
         sized = with_batch(problem, batch)
         arguments = operands(sized, stage)
-        for name, plan in forms(sized).items():
-            seconds.setdefault(name, []).append(
-                host_and_gpu_seconds(partial(getattr(plan, stage), *arguments))
-            )
+        with torch.cuda.device(problem.device):
+            for name, plan in forms(sized).items():
+                call = partial(getattr(plan, stage), *arguments)
+                seconds.setdefault(name, []).append(host_and_gpu_seconds(call))
     timings = {}
     for name, found in seconds.items():
-        (host, one), (_, all) = found[0], found[-1]
-        timings[name] = Timing(host, one, max(all - one, 0) / (full - 1) if full > 1 else one)
+        (host, one), (_, every) = found[0], found[-1]
+        timings[name] = Timing(host, one, max(every - one, 0) / (full - 1) if full > 1 else one)
     return timings

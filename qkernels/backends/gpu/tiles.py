@@ -17,6 +17,7 @@ from .specs import Operand, Spec, Tile
 # Folding takes four times the arithmetic. Tensor cores hide that up to about this many channels a part.
 _WIDEST_FOLDED = 128
 _ACCUMULATORS = 128  # per thread, of its 255 registers
+_LOADS = 16  # per thread and input tile: each holds an address and a mask
 _SMALLEST = 16  # side of a matrix instruction
 
 
@@ -29,8 +30,12 @@ def _step(rows: int, most: int) -> int:
     return next((n for n in (64, 32) if n <= most and cdiv(rows, n) * n < 1.33 * rows), _SMALLEST)
 
 
+def _reads_channel_runs(p: Problem) -> bool:
+    return p.channels_last or not p.kernel
+
+
 def _reads_pixel_runs(p: Problem) -> bool:
-    if not p.kernel or p.channels_last:
+    if _reads_channel_runs(p):
         return False
     return p.stride[-1] == 1 and p.input_shape[-1] == p.output_shape[-1] and p.input_shape[-1] % 2 == 0
 
@@ -38,19 +43,21 @@ def _reads_pixel_runs(p: Problem) -> bool:
 def _forward(p: Problem, rows: int) -> Tile:
     # The output mix needs four sums at once, which leaves registers for 64 pixels × 64 channels.
     columns = _cover(p.group_outputs, 64)
-    if not p.channels_last:
+    if not _reads_channel_runs(p):
         return Tile(
             64, _step(rows, 64), columns, 4, 3 if columns < 64 else 2, flipped=columns < 64, apart=True
         )
     if p.group_outputs > 64:
-        return Tile(64, _step(rows, 32), 128, 8, 3)
+        return Tile(64, _step(rows, 64), 128, 8, 2)
     return Tile(128 if columns == 16 else 64, _step(rows, 64), columns, 4, 3, flipped=True, apart=True)
 
 
 def _input_grad(p: Problem, rows: int) -> Tile:
     columns = _cover(p.group_inputs, 64)
     if not _reads_pixel_runs(p):
-        return Tile(64, _step(rows, 64 if p.channels_last else 16), columns, 4, 2, flipped=True, apart=True)
+        return Tile(
+            64, _step(rows, 64 if _reads_channel_runs(p) else 16), columns, 4, 2, flipped=True, apart=True
+        )
     if columns < 64:  # all four parts in one program, so that the gradient is read and mixed once
         return Tile(128 if columns == 16 else 64, _step(rows, columns), columns, 4, 2, flipped=True)
     # A long reduction repays the larger tile; a short one needs more programs in flight.
@@ -78,7 +85,7 @@ def _folded(p: Problem, stage: str, rows: int, channels: int) -> Tile:
             return Tile(64, 64, _cover(channels, 64), 4, 3, folded=True, waves=2)
         return Tile(64, 128, _cover(channels, 128), 8, 3, folded=True, waves=2)
     columns = _cover(channels, 128 if _reads_pixel_runs(p) else 256)
-    step = _step(rows, 64 if p.channels_last else 32)
+    step = _step(rows, 64 if _reads_channel_runs(p) else 32)
     if columns == 256:
         return Tile(128, step, 256, 8, 3, folded=True, flipped=True)
     return Tile(256, step, columns, 8, 3, folded=True, flipped=columns < 128)
@@ -99,11 +106,11 @@ def candidates(p: Problem, stage: str, precision: str) -> list[Tile]:
     if _reads_pixel_runs(p) or precision == "tf32x3" or min(reduced, kept) > _WIDEST_FOLDED:
         return [mixed, folded] if max(reduced, kept) <= 8 else [mixed]
     # Channels-last parts of an odd width must be cut out of their runs; folded, whole pixels are aligned.
-    return [folded, mixed] if p.channels_last and (reduced % 4 or kept % 4) else [mixed, folded]
+    return [folded, mixed] if _reads_channel_runs(p) and (reduced % 4 or kept % 4) else [mixed, folded]
 
 
 def suits_kernels(p: Problem) -> bool:
-    """The untimed choice between our kernels and cuDNN: they win on the separable product's 16-bit windows."""
+    """The untimed choice: our kernels beat cuDNN on the separable product's 16-bit, stride-1 windows."""
     simple = p.product.rank == 4 and p.groups == 1 and p.dtype.itemsize == 2 and prod(p.kernel) > 1
     return simple and (_reads_pixel_runs(p) or (p.channels_last and set(p.stride) == {1}))
 
@@ -113,7 +120,7 @@ def _shared_memory(spec: Spec, stage: str, itemsize: int) -> int:
     t = spec.tile
 
     def copies(operand: Operand | None) -> int:
-        """Of an operand's tile: those in flight, and those on their way from registers to the tensor cores."""
+        """Of an operand's tile: those in flight, and those between registers and tensor cores."""
         direct = operand is None or not operand.reworked
         through_registers = not direct or itemsize == 4 or (operand is not None and operand.run == 1)
         return direct * t.stages + through_registers * (2 if spec.precision == "tf32x3" else 1)
@@ -136,10 +143,12 @@ def shrunk(spec: Spec, stage: str, itemsize: int, card: Card) -> Tile | None:
         sums, reduction, length = spec.together * spec.shifts * t.rows * t.columns, "pixels", "rows"
     else:
         sums, reduction, length = spec.rank // spec.shares * t.pixels * t.columns, "rows", "pixels"
-    # Three products for one need their own sums and operands.
+    loads = t.rows * t.pixels // spec.source.run
+    room = card.shared_memory // (2 if itemsize == 4 else 1)  # float32 tiles leave room for a second program
+    # Three products for one need their own sums.
     if sums * (2 if spec.precision == "tf32x3" else 1) > _ACCUMULATORS * 32 * t.warps:
         limits = {length: 16 * t.warps, "columns": _SMALLEST}
-    elif _shared_memory(spec, stage, itemsize) > card.shared_memory // (2 if itemsize == 4 else 1):
+    elif loads > _LOADS * 32 * t.warps or _shared_memory(spec, stage, itemsize) > room:
         limits = {reduction: _SMALLEST, length: 16 * t.warps, "columns": _SMALLEST}
     else:
         return None

@@ -5,7 +5,6 @@ import json
 import os
 import tempfile
 from contextlib import suppress
-from functools import cache
 from math import gcd
 from pathlib import Path
 
@@ -14,16 +13,10 @@ import triton
 
 from ...problem import Problem
 from .cards import Card
+from .launch import SOURCES
 from .stopwatch import Timing
 
 _known: dict[str, dict[str, Timing]] = {}
-
-
-@cache
-def _versions() -> str:
-    """Timings hold for one version of PyTorch, cuDNN, Triton and these kernels."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return f"{torch.__version__} {torch.backends.cudnn.version()} {triton.__version__} {hashlib.sha256(sources).hexdigest()}"
 
 
 def bucket(problem: Problem, stage: str, precision: str, forms: list[str]) -> str:
@@ -40,8 +33,9 @@ def bucket(problem: Problem, stage: str, precision: str, forms: list[str]) -> st
         p.channels_last,
         p.dtype,
     )
+    versions = (str(torch.__version__), torch.backends.cudnn.version(), triton.__version__, SOURCES)
     setting = (precision, torch.backends.cudnn.enabled, torch.backends.cudnn.benchmark)
-    return repr((Card.of(p.device).name, _versions(), stage, layer, sizes, setting, forms))
+    return repr((Card.of(p.device).name, versions, stage, layer, sizes, setting, forms))
 
 
 def _path(key: str) -> Path:

@@ -51,14 +51,11 @@ class TunedPlan(Plan):
         stock = [plan for plan in options.values() if isinstance(plan, StockPlan)]
         return stock[0] if stock and not tiles.suits_kernels(self.problem) else next(iter(options.values()))
 
-    def _by_timing(self, stage: str, precision: str, options: dict[str, Plan]) -> Plan | None:
-        """None if the forms have not been timed and cannot be now."""
+    def _by_timing(self, stage: str, precision: str, options: dict[str, Plan]) -> Plan:
         key = timings_cache.bucket(self.problem, stage, precision, list(options))
-        with _tuning, torch.cuda.device(self.problem.device):
+        with _tuning:
             timings = timings_cache.load(key, list(options))
             if timings is None:
-                if torch.cuda.is_current_stream_capturing():
-                    return None
                 compile_ahead(list(options.values()), stage)
                 sized = partial(forms, stage=stage, precision=precision, only_triton=self.only_triton)
                 try:
@@ -71,17 +68,14 @@ class TunedPlan(Plan):
     def _choose(self, stage: str) -> Plan:
         precision = dot_precision(self.problem)
         fixed = INTERPRETED or _get_deterministic_algorithms() or _get_cudnn_deterministic()
-        if (plan := self._chosen.get((stage, precision, fixed))) is None:
-            options = forms(self.problem, stage, precision, self.only_triton)
-            plan = (
-                self._by_rule(options)
-                if fixed or len(options) == 1
-                else self._by_timing(stage, precision, options)
-            )
-            if plan is None:
-                return next(iter(options.values()))
-            self._chosen[stage, precision, fixed] = plan
-        return plan
+        if (plan := self._chosen.get((stage, precision, fixed))) is not None:
+            return plan
+        if stopwatch.is_capturing(self.problem.device):  # neither timing nor cuDNN's search may run now
+            return self._by_rule(forms(self.problem, stage, precision, only_triton=True))
+        options = forms(self.problem, stage, precision, self.only_triton)
+        untimed = fixed or len(options) == 1
+        plan = self._by_rule(options) if untimed else self._by_timing(stage, precision, options)
+        return self._chosen.setdefault((stage, precision, fixed), plan)
 
     def form(self, stage: str) -> str:
         return self._choose(stage).form(stage)
