@@ -70,7 +70,7 @@ def autocast_inputs(*tensors: Tensor | None) -> list[Any]:
     """Casts as autocast does for `conv2d`: floating point other than float64."""
     assert tensors[0] is not None
     device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+    if device == "meta" or not torch.is_autocast_enabled(device):
         return list(tensors)
     dtype = torch.get_autocast_dtype(device)
     return [t.to(dtype) if t is not None and t.is_floating_point() and t.itemsize < 8 else t for t in tensors]
@@ -90,11 +90,11 @@ def _on_reference(x: Tensor, weight: Tensor, bias: Tensor | None, o: Options) ->
 def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Plan | None:
     """The plan for a call on plain tensors, checked on first sight. None if there is nothing to compute."""
     forced = backends.forced_backend()
-    key: tuple[Any, ...] = (
-        (options, forced, x.shape, x.stride(), x.dtype, x.device),
-        (weight.shape, weight.stride(), weight.dtype, weight.device),
+    key = (
+        options, forced, x.shape, x.stride(), x.dtype, x.device,
+        weight.shape, weight.stride(), weight.dtype, weight.device,
         None if bias is None else (bias.shape, bias.dtype, bias.device),
-    )
+    )  # fmt: skip
     try:
         plan = _plans.get(key)
     except TypeError:  # lists are as good as tuples, but have no hash

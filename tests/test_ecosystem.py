@@ -105,13 +105,14 @@ def test_compile_once_for_every_batch_size(device, layout):
 
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 def test_compile_every_layer_with_dynamic_shapes(device, training):
-    model, counter = EveryLayer().to(device).double().train(training), CompileCounterWithBackend("aot_eager")
-    twin, compiled = copy.deepcopy(model), torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
-    for batch in (5, 3):
+    model = EveryLayer().to(device).double().train(training)
+    twin = copy.deepcopy(model)
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, stance in ((5, "default"), (3, "fail_on_recompile")):
         x = volumes(batch, device).double()
-        torch.testing.assert_close(step(compiled, x), step(twin, x))
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(step(compiled, x), step(twin, x))
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
-    assert counter.frame_count == 1
 
 
 def per_sample_gradients(model, x):
@@ -176,6 +177,23 @@ def test_autocast(device, dtype, compiled):
         actual = results(torch.compile(layer, fullgraph=True, backend="aot_eager") if compiled else layer, x)
     assert [t.dtype for t in actual] == [dtype, *[torch.float32] * 3]
     assert_matches(actual, exactly(results, layer, x), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_every_layer_trains_under_autocast(device, compiled):
+    model, x = EveryLayer().to(device), volumes(4, device)
+    with torch.autocast(device, torch.bfloat16):
+        y = torch.compile(model, fullgraph=True, backend="aot_eager")(x) if compiled else model(x)
+    y.sum().backward()
+    assert y.dtype == torch.bfloat16
+    assert all(p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_compiled_whitening_stays_float32_under_autocast(device):
+    norm, x = qkernels.QBatchNorm2d(8, mode="whiten", device=device), 300 * images(4, device)
+    compiled = torch.autocast(device, torch.float16)(torch.compile(norm, fullgraph=True, backend="aot_eager"))
+    y = compiled(x)
+    assert_matches([y, *torch.autograd.grad(y.sin().sum(), list(norm.parameters()))], exactly(step, norm, x))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -253,6 +271,15 @@ def test_export_holds_only_stock_operators(device, build, draw, strict):
     with qkernels.use_backend(KERNELS[device]):
         program = torch.export.export(model, (draw(3, device),), dynamic_shapes=ANY_BATCH, strict=strict)
     assert not [node for node in program.graph.nodes if "qkernels" in str(node.target)]
+    assert_matches([program.module()(x)], [model(x)])
+
+
+def test_export_for_any_image_size(device):
+    pool = qkernels.QMaxPool2d(2, stride=1)  # with a stride, torch 2.11 pins each size's parity
+    model = nn.Sequential(network(device), qkernels.QBatchNorm2d(4, mode="whiten"), pool)
+    model, any_size = model.to(device).eval(), [dict.fromkeys((0, 2, 3), torch.export.Dim.DYNAMIC)]
+    program = torch.export.export(model, (images(3, device),), dynamic_shapes=any_size)
+    x = torch.randn(2, 8, 24, 21, device=device)
     assert_matches([program.module()(x)], [model(x)])
 
 

@@ -10,7 +10,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.types import Device
 
 from ..arguments import check_channels
-from .moments import as_matrices, centred, channel_moments, from_matrices, full_precision, whitening_matrices
+from .moments import (
+    as_matrices,
+    centred,
+    channel_moments,
+    from_matrices,
+    full_precision,
+    matmul,
+    whitening_matrices,
+)
 from .parts import widened
 
 _MODES = ("component", "variance", "whiten")
@@ -99,7 +107,7 @@ class _QBatchNorm(_BatchNorm):
     def _track(self, mean: Tensor, covariance: Tensor, count: int) -> None:
         if not (self.training and self.track_running_stats):
             return
-        assert self.num_batches_tracked is not None
+        assert self.running_mean is not None and self.num_batches_tracked is not None
         self.num_batches_tracked.add_(1)
         share = 1 / self.num_batches_tracked.to(mean.dtype) if self.momentum is None else self.momentum
         for running, seen in (
@@ -139,8 +147,8 @@ class _QBatchNorm(_BatchNorm):
             self._track(mean.T.flatten(), covariance, count)
         matrices = whitening_matrices(covariance, self.eps).to(x.dtype)
         if not self.affine:
-            return from_matrices(matrices @ z, x)
-        y = (self._gains().to(x.dtype) @ matrices) @ z
+            return from_matrices(matmul(matrices, z), x)
+        y = matmul(matmul(self._gains().to(x.dtype), matrices), z)
         return from_matrices(y.add_(self.bias.view(4, -1).T.unsqueeze(2)), x)
 
 

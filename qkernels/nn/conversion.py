@@ -123,7 +123,9 @@ def convert(model: nn.Module, product: str = "separable", *, skip: Iterable[str]
         skip: names of submodules to leave real, with all that they contain.
     """
     check_product(product)
-    names = {layer: name for name, layer in model.named_modules() if isinstance(layer, tuple(_COUNTERPARTS))}
+    names: dict[Any, str] = {
+        layer: name for name, layer in model.named_modules() if isinstance(layer, tuple(_COUNTERPARTS))
+    }
     obstacles = _obstacles(model, names, [skip] if isinstance(skip, str) else skip)
     # deepcopy takes these as already copied, wherever and however often it meets them.
     copies: dict[int, Any] = {}

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..arguments import is_channels_last
 from ..dispatch import is_eager, is_final
@@ -50,21 +51,30 @@ def full_precision(x: Tensor) -> AbstractContextManager[Any]:
     return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`. The compiler's backward would autocast a real one, even from within `full_precision`."""
+    return (a.unsqueeze(-1) * b.unsqueeze(-3)).sum(-2) if torch.compiler.is_dynamo_compiling() else a @ b
+
+
+def _has_short_rows(x: Tensor) -> bool:
+    """Either answer gives the same result, so a traced or symbolic size must not be pinned by asking."""
+    return not torch.jit.is_tracing() and statically_known_true(math.prod(x.shape[2:]) < _LONG_ROW)
+
+
 def as_matrices(x: Tensor) -> Tensor:
     """A copy of `(N, 4C, *size)` as `(B, C, 4, M)`: for each quaternion channel, B matrices of M values."""
     parts = x.reshape(x.shape[0], 4, x.shape[1] // 4, math.prod(x.shape[2:]))
-    if parts.shape[3] >= _LONG_ROW:
+    if not _has_short_rows(x):
         return parts.transpose(1, 2).clone(memory_format=torch.contiguous_format)
     return parts.permute(2, 1, 0, 3).clone(memory_format=torch.contiguous_format).flatten(2).unsqueeze(0)
 
 
 def from_matrices(matrices: Tensor, like: Tensor) -> Tensor:
     """The inverse of `as_matrices`, with the shape and layout of `like`."""
-    pixels = math.prod(like.shape[2:])
-    if pixels >= _LONG_ROW:
-        parts = matrices.transpose(1, 2)
-    else:
-        parts = matrices.view(*matrices.shape[1:3], like.shape[0], pixels).permute(2, 1, 0, 3)
+    parts = matrices.transpose(1, 2)
+    if _has_short_rows(like):
+        rows = matrices.view(*matrices.shape[1:3], like.shape[0], math.prod(like.shape[2:]))
+        parts = rows.permute(2, 1, 0, 3)
     if is_channels_last(like):
         return parts.movedim(3, 1).contiguous().view(like.movedim(1, -1).shape).movedim(-1, 1)
     return parts.contiguous().view(like.shape)
@@ -74,7 +84,7 @@ def _stock_centred(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     z = as_matrices(x)
     mean = z.mean((0, 3))
     z -= mean.unsqueeze(2)
-    return z, mean.detach(), (z @ z.mT).sum(0) / (z.shape[0] * z.shape[3])
+    return z, mean.detach(), matmul(z, z.mT).sum(0) / (z.shape[0] * z.shape[3])
 
 
 class _Centred(torch.autograd.Function):
