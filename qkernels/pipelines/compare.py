@@ -42,7 +42,8 @@ def compare(
         if pending:
             progress.say("Timing a few steps of each model, to tell how long this will take.")
         for data, model in comparison.cells:
-            if any(run[0] is data and run[1] == model for run in pending):
+            unfinished = any(d is data and m == model for d, m, _ in pending)
+            if unfinished or comparison.peak(data, model) is None:
                 cost = costs.measure(model, data, recipe, where)
                 expected[data.name, model] = cost.seconds
                 comparison.note_peak(data, model, cost.peak_bytes)
@@ -103,6 +104,9 @@ class _Comparison:
                 )
         self.peaks = state["peak_bytes"]
 
+    def peak(self, data: Dataset, model: str) -> int | None:
+        return self.peaks.get(f"{data.name}/{model}")
+
     def note_peak(self, data: Dataset, model: str, peak_bytes: int) -> None:
         self.peaks[f"{data.name}/{model}"] = peak_bytes
         state = {"settings": self.settings, "peak_bytes": self.peaks}
@@ -123,7 +127,8 @@ class _Comparison:
         for data, model in self.cells:
             paths = (self.run_path(data, model, seed) for seed in self.seeds)
             if runs := [run_folder.read_metrics(path) for path in paths if run_folder.is_finished(path)]:
-                peak = self.peaks[f"{data.name}/{model}"]
+                peak = self.peak(data, model)
+                assert peak is not None
                 rows.append(tables.comparison_row(data.name, model, size, split, runs, peak))
         folders.write_whole(self.folder / "table.csv", tables.as_csv(rows).encode())
         folders.write_whole(self.folder / "table.md", tables.as_markdown(rows, self.caption).encode())

@@ -1,5 +1,6 @@
 """A short trial that tells what a run will cost, and leaves the kernels tuned for it."""
 
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -49,6 +50,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - before
     # The CPU allocator keeps no statistics, but reports to the profiler.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it logs an error when it finds no GPU
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*Profiler clears events")
         with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
