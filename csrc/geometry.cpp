@@ -28,6 +28,7 @@ Axes times(const Axes& a, const Axes& b) {
 Axes ceil_div(const Axes& a, const Axes& b) {
   return each_axis([&](int i) { return qk::ceil_div(a[i], b[i]); });
 }
+Axes round_up(const Axes& a, const Axes& unit) { return times(ceil_div(a, unit), unit); }
 Pair pair(Index first, Index second) { return {std::int32_t(first), std::int32_t(second)}; }
 
 // Each position of `extent`, as its offsets under two pitches.
@@ -43,7 +44,8 @@ Index first_source(const Convolution& c, int i) {
 }
 Axes source_extent(const Convolution& c, const Axes& results) {
   return each_axis([&](int i) {
-    const Index far = (results[i] - 1) * c.down[i] + c.shift[i] + std::max<Index>(0, (c.kernel[i] - 1) * c.step[i]);
+    const Index far =
+        (results[i] - 1) * c.down[i] + c.shift[i] + std::max<Index>(0, (c.kernel[i] - 1) * c.step[i]);
     return std::max<Index>(1, floor_div(far, c.up[i]) - first_source(c, i) + 1);
   });
 }
@@ -54,8 +56,9 @@ void Window::place(const Axes& size, const Axes& strides, const Axes& origin, co
                    const Axes& pitch) {
   // Walk in the order of memory, whatever the order of the axes.
   std::array<int, 4> order{0, 1, 2, 3};
+  const auto is_flat = [&](int i) { return (size[i] == 1) + (size[i] == 1 || strides[i] == 0); };
   std::sort(order.begin(), order.end(), [&](int a, int b) {
-    return std::make_tuple(size[a] == 1, strides[a], b) > std::make_tuple(size[b] == 1, strides[b], a);
+    return std::make_tuple(is_flat(a), strides[a], b) > std::make_tuple(is_flat(b), strides[b], a);
   });
   const int inner = order[3];
   const Index begin = std::clamp<Index>(-origin[inner], 0, extent[inner]);
@@ -88,7 +91,9 @@ void Window::place(const Axes& size, const Axes& strides, const Axes& origin, co
   });
 }
 
-void Window::cover(const Axes& size, const Axes& strides) { place(size, strides, {}, size, dense_pitch(size)); }
+void Window::cover(const Axes& size, const Axes& strides) {
+  place(size, strides, {}, size, dense_pitch(size));
+}
 
 Box::Box(const Convolution& conv, const Tiling& tiling, Index lanes)
     : conv_(conv),
@@ -110,7 +115,9 @@ Box::Box(const Convolution& conv, const Tiling& tiling, Index lanes)
   const Axes results = ceil_div(full_, unit_), items = source_extent(items_, results);
   source_item_pitch_ = dense_pitch(items), source_items = volume(items) | 1;
   result_item_pitch_ = dense_pitch(results), result_items = volume(results) | 1;
-  for_each_position(conv.up, [&](const Axes& start) { list_taps(phases.emplace_back(Phase{start, {}, {}})); });
+  for_each_position(conv.up, [&](const Axes& start) {
+    list_taps(phases.emplace_back(Phase{start, {}, {}}));
+  });
 }
 
 Index Box::count(const Convolution& conv, const Tiling& tiling) {
@@ -139,10 +146,11 @@ void Box::list_taps(Phase& phase) const {
 }
 
 void Box::list_items(const Axes& extent) {
-  const Axes results = ceil_div(extent, unit_), lanes{lanes_, lanes_, lanes_, lanes_};
-  const Axes from = times(source_item_pitch_, lanes), to = times(result_item_pitch_, lanes);
+  const Axes results = ceil_div(extent, unit_), floats = each_axis([&](int) { return lanes_; });
+  const Axes from = times(source_item_pitch_, floats), to = times(result_item_pitch_, floats);
   for (Phase& phase : phases) {
-    const Axes count = each_axis([&](int i) { return qk::ceil_div(results[i] - phase.start[i], conv_.up[i]); });
+    const Axes count =
+        each_axis([&](int i) { return qk::ceil_div(results[i] - phase.start[i], conv_.up[i]); });
     list_grid(phase.items, count, times(from, conv_.down), times(to, conv_.up), dot(phase.start, to));
   }
   if (winograd_) {
@@ -153,17 +161,27 @@ void Box::list_items(const Axes& extent) {
   listed_ = extent;
 }
 
-void Box::move_to(Index index, const Axes& source_strides, const Axes& result_strides) {
-  const Convolution& c = conv_;
-  const Axes grid = ceil_div(c.result_size, full_), pitch = dense_pitch(grid);
-  const Axes origin = each_axis([&](int i) { return index / pitch[i] % grid[i] * full_[i]; });
-  const Axes extent = each_axis([&](int i) { return std::min(full_[i], c.result_size[i] - origin[i]); });
-  if (extent != listed_) list_items(extent);
+Axes Box::origin_of(Index index) const {
+  const Axes grid = ceil_div(conv_.result_size, full_), pitch = dense_pitch(grid);
+  return each_axis([&](int i) { return index / pitch[i] % grid[i] * full_[i]; });
+}
 
-  const Axes whole = times(ceil_div(extent, unit_), unit_);
+Axes Box::extent_at(const Axes& origin) const {
+  return each_axis([&](int i) { return std::min(full_[i], conv_.result_size[i] - origin[i]); });
+}
+
+void Box::locate(Index index, const Axes& source_strides, Window& window) const {
+  const Convolution& c = conv_;
+  const Axes origin = origin_of(index), whole = round_up(extent_at(origin), unit_);
   const Axes from = each_axis([&](int i) { return origin[i] * c.down[i] / c.up[i] + first_source(c, i); });
-  source.place(c.source_size, source_strides, from, source_extent(c, whole), source_pitch);
-  result.place(c.result_size, result_strides, origin, whole, result_pitch);
+  window.place(c.source_size, source_strides, from, source_extent(c, whole), source_pitch);
+}
+
+void Box::move_to(Index index, const Axes& source_strides, const Axes& result_strides) {
+  const Axes origin = origin_of(index), extent = extent_at(origin);
+  if (extent != listed_) list_items(extent);
+  locate(index, source_strides, source);
+  result.place(conv_.result_size, result_strides, origin, round_up(extent, unit_), result_pitch);
 }
 
 const std::vector<std::int32_t>& Box::silent_results(const std::vector<std::int32_t>& zeros) {

@@ -22,7 +22,8 @@ struct Window {
   std::vector<std::int32_t> inside;   // the slots of the runs' pixels, in order
   std::vector<std::int32_t> outside;  // the slots of the padding
 
-  void place(const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent, const Axes& pitch);
+  void place(const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
+             const Axes& pitch);
   void cover(const Axes& size, const Axes& strides);
 };
 
@@ -39,6 +40,8 @@ class Box {
  public:
   Box(const Convolution& conv, const Tiling& tiling, Index lanes);
   static Index count(const Convolution& conv, const Tiling& tiling);
+  // Only where a box's sources lie.
+  void locate(Index index, const Axes& source_strides, Window& window) const;
   void move_to(Index index, const Axes& source_strides, const Axes& result_strides);
 
   // Winograd only: the result slots that read nothing but padding and the source slots in `zeros`.
@@ -52,6 +55,8 @@ class Box {
   Table source_tiles, result_tiles;  // (slot of the corner, item)
 
  private:
+  Axes origin_of(Index index) const;
+  Axes extent_at(const Axes& origin) const;
   void list_taps(Phase& phase) const;
   void list_items(const Axes& extent);
 

@@ -9,52 +9,40 @@ namespace {
 // A weight gradient is summed in three levels (a box, this many boxes, all), which bounds its rounding.
 constexpr Index BOXES_PER_SUM = 64;
 
-// Calls f(group, vectors, first vector counted through all groups) for a job among groups × chunks.
-template <int PARTS, class F>
-void for_each_chunk(const Pass<PARTS>& p, Jobs& jobs, F f) {
-  while (const auto job = jobs.next()) {
-    const Index group = *job / p.tiling.chunks;
-    const Range chunk = p.chunk(*job % p.tiling.chunks);
-    f(group, chunk, group * p.vectors + chunk.begin);
-  }
-}
-
+// Each thread packs the weights that it needs. Reading another core's packed copy took longer than that.
 template <int PARTS>
 void convolve(const Pass<PARTS>& p, Bias bias) {
   const Tiling& t = p.tiling;
-  const Index groups = p.conv.groups;
-  Scratch shared;
+  const Index groups = p.conv.groups, per_split = p.boxes * groups;
+  std::vector<Vec> biases(groups * p.vectors);
+  if (bias.data)
+    p.for_each_channel([&](Index v, Index lane, Index i) { biases[v][lane] = bias.data[i * bias.stride]; });
 
-  Vec* const biases = shared.take<Vec>(groups * p.vectors);
-  std::fill_n(biases, groups * p.vectors, Vec{});
-  if (bias.data) p.for_each_channel([&](Index v, Index lane, Index i) { biases[v][lane] = bias.data[i * bias.stride]; });
-
-  const Planes packed = filter_planes(shared, t.share_weights ? groups * p.vectors : 0, p.sheets, p.points, p.filter_items);
-  if (t.share_weights)
-    in_parallel(t.threads, groups * t.chunks, [&](Jobs& jobs) {
-      Scratch scratch;
-      const FilterPacker<PARTS> packer(p, scratch);
-      for_each_chunk(p, jobs, [&](Index group, Range chunk, Index v) { packer.pack(group, chunk, packed.from(v)); });
-    });
-
-  in_parallel(t.threads, p.boxes * groups * t.splits, [&](Jobs& jobs) {
+  in_parallel(t.threads, t.splits * per_split, [&](Jobs& jobs) {
     Scratch scratch;
     Workspace<PARTS> work(p, scratch);
-    std::optional<FilterPacker<PARTS>> packer;
-    if (!t.share_weights) packer.emplace(p, scratch);
-    const Planes own = filter_planes(scratch, packer ? p.chunk_vectors : 0, p.sheets, p.points, p.filter_items);
+    const FilterPacker<PARTS> packer(p, scratch);
+    const Planes filters = filter_planes(scratch, p.boxes > 1 ? groups * p.split_vectors : p.chunk_vectors,
+                                         p.sheets, p.points, p.filter_items);
+    std::vector<Index> packed_split(groups, -1);
 
     while (const auto job = jobs.next()) {
-      const Index group = *job / t.splits % groups;
-      const Range chunks = p.split(*job % t.splits);
-      work.load_sources(*job / t.splits / groups, group, true);
+      const Index split = *job / per_split, box = *job % per_split / groups, group = *job % groups;
+      const Range chunks = p.split(split), vectors = p.vectors_of(chunks);
+      work.move_to(box, group);
+      if (t.prefetch && !t.stream) work.expect_results(vectors);
+      if (t.prefetch) work.expect_sources((*job + 1) % per_split / groups, (group + 1) % groups);
+      work.load_sources(true);
       for (Index i = chunks.begin; i < chunks.end; ++i) {
+        // With one box, packed weights are used once, and the next chunk takes their place.
         const Range chunk = p.chunk(i);
-        const Index v = group * p.vectors + chunk.begin;
-        if (packer) packer->pack(group, chunk, own);
-        work.convolve(chunk.size(), packer ? own : packed.from(v));
-        work.store_results(chunk, biases + v);
+        const Planes filter =
+            filters.from(p.boxes > 1 ? group * p.split_vectors + chunk.begin - vectors.begin : 0);
+        if (packed_split[group] != split) packer.pack(group, chunk, filter);
+        work.convolve(chunk, filter);
+        work.store_results(chunk, &biases[group * p.vectors + chunk.begin]);
       }
+      packed_split[group] = split;
     }
     finish_streaming();
   });
@@ -65,13 +53,14 @@ template <int PARTS>
 void add_to_totals(const Pass<PARTS>& p, Index vectors, const Planes& sums, const Planes& totals, bool add) {
   for (Index v = 0; v < vectors; ++v)
     for (Index s = 0; s < p.sheets; ++s) {
-      Vec* const total = totals.at(v, s);
-      if (!add) std::fill_n(total, p.filter_slots, Vec{});
+      Vec *const total = totals.at(v, s), *const sum = sums.at(v, s), taps[9];
+      const auto put = [&](Index slot, Vec value) { total[slot] = add ? total[slot] + value : value; };
       for (Index item = 0; item < p.filter_items; ++item) {
         if (p.tiling.winograd) {
-          winograd::transform<winograd::FilterGradient, true>(points_of(sums, v, s, item), {total + 9 * item, 3, 1});
+          winograd::transform<winograd::FilterGradient>(points_of(sums, v, s, item), {taps, 3, 1});
+          unroll<9>([&](auto tap) QK_LAMBDA { put(9 * item + tap, taps[tap]); });
         } else {
-          total[item] += sums.at(v, s)[item];
+          put(item, sum[item]);
         }
       }
     }
@@ -83,59 +72,71 @@ template <int PARTS>
 void weight_gradient(const Pass<PARTS>& p, Bias bias) {
   const Tiling& t = p.tiling;
   const Index groups = p.conv.groups, all_vectors = groups * p.vectors;
+  // A lone slab that is summed in one go writes each chunk straight from the cache.
+  const bool at_once = t.slabs == 1 && p.boxes <= BOXES_PER_SUM;
   Scratch shared;
-  const Planes totals = filter_planes(shared, t.slabs * all_vectors, p.sheets, 1, p.filter_slots);
-  double* const bias_totals = shared.take<double>(t.slabs * all_vectors * LANES);
-  std::fill_n(bias_totals, t.slabs * all_vectors * LANES, 0.0);
+  const Planes totals =
+      filter_planes(shared, at_once ? 0 : t.slabs * all_vectors, p.sheets, 1, p.filter_slots);
+  std::vector<std::array<double, LANES>> bias_totals(t.slabs * all_vectors);
 
   in_parallel(t.threads, t.slabs * groups * t.splits, [&](Jobs& jobs) {
     Scratch scratch;
     Workspace<PARTS> work(p, scratch);
-    // With one box in a slab, a chunk's sums are finished at once and the next chunk reuses their place.
+    // With one box in a slab, a chunk's sums are finished at once, and the next chunk takes their place.
     const bool keep = p.boxes > t.slabs;
-    const Index kept = p.chunk_vectors * (keep ? ceil_div(t.chunks, t.splits) : 1);
-    const Planes all_sums = filter_planes(scratch, kept, p.sheets, p.points, p.filter_items);
+    const Planes all_sums =
+        filter_planes(scratch, keep ? p.split_vectors : p.chunk_vectors, p.sheets, p.points, p.filter_items);
+    const Planes own_totals =
+        filter_planes(scratch, at_once ? p.chunk_vectors : 0, p.sheets, 1, p.filter_slots);
     Vec* const bias_sums = scratch.take<Vec>(p.chunk_vectors);
 
     while (const auto job = jobs.next()) {
       const Index slab = *job / t.splits / groups, group = *job / t.splits % groups;
-      const Range chunks = p.split(*job % t.splits), boxes = Range{0, p.boxes}.piece(slab, t.slabs);
+      const Range chunks = p.split(*job % t.splits), vectors = p.vectors_of(chunks);
+      const Range boxes = Range{0, p.boxes}.piece(slab, t.slabs);
       for (Index n = 0; n < boxes.size(); ++n) {
-        work.load_sources(boxes.begin + n, group, false);
+        work.move_to(boxes.begin + n, group);
+        if (t.prefetch) work.expect_results(vectors);
+        if (t.prefetch && n + 1 < boxes.size()) work.expect_sources(boxes.begin + n + 1, group);
+        work.load_sources(false);
         for (Index i = chunks.begin; i < chunks.end; ++i) {
           const Range chunk = p.chunk(i);
           const Index v = slab * all_vectors + group * p.vectors + chunk.begin;
-          const Planes sums = all_sums.from(keep ? chunk.begin - p.chunk(chunks.begin).begin : 0);
           std::fill_n(bias_sums, chunk.size(), Vec{});
           work.load_results(chunk, bias_sums);
           for (Index j = 0; j < chunk.size(); ++j)
-            for (int lane = 0; lane < LANES; ++lane) bias_totals[(v + j) * LANES + lane] += bias_sums[j][lane];
-          work.correlate(chunk.size(), sums, n % BOXES_PER_SUM > 0);
-          if ((n + 1) % BOXES_PER_SUM == 0 || n + 1 == boxes.size())
-            add_to_totals(p, chunk.size(), sums, totals.from(v), n >= BOXES_PER_SUM);
+            for (int lane = 0; lane < LANES; ++lane) bias_totals[v + j][lane] += bias_sums[j][lane];
+
+          const Planes sums = all_sums.from(keep ? chunk.begin - vectors.begin : 0);
+          work.correlate(chunk, sums, n % BOXES_PER_SUM > 0);
+          if ((n + 1) % BOXES_PER_SUM && n + 1 < boxes.size()) continue;
+          add_to_totals(p, chunk.size(), sums, at_once ? own_totals : totals.from(v), n >= BOXES_PER_SUM);
+          if (at_once) p.weight.scatter(p.filter, group, chunk, own_totals);
         }
       }
     }
   });
 
-  in_parallel(t.threads, groups * t.chunks, [&](Jobs& jobs) {
-    Window window;
-    window.cover(p.conv.filter(), p.weight.strides());
-    for_each_chunk(p, jobs, [&](Index group, Range chunk, Index first) {
-      for (Index slab = 1; slab < t.slabs; ++slab)
-        for (Index v = first; v < first + chunk.size(); ++v)
-          for (Index s = 0; s < p.sheets; ++s) {
-            Vec *const total = totals.at(v, s), *const more = totals.at(slab * all_vectors + v, s);
-            for (Index slot = 0; slot < p.filter_slots; ++slot) total[slot] += more[slot];
-          }
-      p.weight.scatter(window, group, chunk, totals.from(first));
+  if (!at_once)
+    in_parallel(t.threads, groups * t.chunks, [&](Jobs& jobs) {
+      while (const auto job = jobs.next()) {
+        const Index group = *job / t.chunks;
+        const Range chunk = p.chunk(*job % t.chunks);
+        const Planes first = totals.from(group * p.vectors + chunk.begin);
+        for (Index slab = 1; slab < t.slabs; ++slab)
+          for (Index v = 0; v < chunk.size(); ++v)
+            for (Index s = 0; s < p.sheets; ++s) {
+              Vec *const total = first.at(v, s), *const more = first.at(slab * all_vectors + v, s);
+              for (Index slot = 0; slot < p.filter_slots; ++slot) total[slot] += more[slot];
+            }
+        p.weight.scatter(p.filter, group, chunk, first);
+      }
     });
-  });
 
   if (bias.data)
     p.for_each_channel([&](Index v, Index lane, Index i) {
       double total = 0;
-      for (Index slab = 0; slab < t.slabs; ++slab) total += bias_totals[(slab * all_vectors + v) * LANES + lane];
+      for (Index slab = 0; slab < t.slabs; ++slab) total += bias_totals[slab * all_vectors + v][lane];
       bias.data[i * bias.stride] = total;
     });
 }

@@ -5,45 +5,58 @@
 
 namespace qk::QK_SET {
 
-// `spread` applies the matrix, from a pixel's parts to its sheets. `collect` applies the transpose.
+// In each of these, `spread` applies the matrix, from parts to sheets, and `collect` applies its transpose.
 struct Unmixed {
   static constexpr int SHEETS = 1;
   QK_INLINE void spread(Vec v, Vec* to, Index) const { *to = v; }
   QK_INLINE Vec collect(const Vec* from, Index) const { return *from; }
 };
 
-template <int N>
+// Any 4×4 matrix.
 struct Mixed {
-  static constexpr int SHEETS = N;
-  Vec scales[N][4];  // lane r of scales[s][j] is matrix[4s + r][r ^ j]
+  static constexpr int SHEETS = 1;
+  Vec scales[4];  // lane r of scales[j] is matrix[r][r ^ j]
+
+  template <int J>
+  static QK_INLINE Vec flip(Vec v) {
+    return shuffle<Flip<J>>(v, v);
+  }
+  QK_INLINE void spread(Vec v, Vec* to, Index) const {
+    *to = scales[0] * v + scales[1] * flip<1>(v) + scales[2] * flip<2>(v) + scales[3] * flip<3>(v);
+  }
+  QK_INLINE Vec collect(const Vec* from, Index) const {
+    const Vec v = *from;
+    return (flip<1>(scales[1] * v) + scales[0] * v) + (flip<2>(scales[2] * v) + flip<3>(scales[3] * v));
+  }
+};
+
+// Any four rows, and then four that each pick and scale a different part, as in Hamilton's eight products.
+struct MixedAndPicked {
+  static constexpr int SHEETS = 2;
+  Mixed mixed;
+  Bits picks, inverse;
+  Vec scale;
 
   QK_INLINE void spread(Vec v, Vec* to, Index sheet) const {
-    const Vec v1 = shuffle<Flip<1>>(v, v), v2 = shuffle<Flip<2>>(v, v), v3 = shuffle<Flip<3>>(v, v);
-    unroll<N>([&](auto s) QK_LAMBDA {
-      to[s * sheet] = (scales[s][0] * v + scales[s][1] * v1) + (scales[s][2] * v2 + scales[s][3] * v3);
-    });
+    mixed.spread(v, to, sheet);
+    to[sheet] = scale * pick(v, picks);
   }
-
   QK_INLINE Vec collect(const Vec* from, Index sheet) const {
-    Vec terms[4];
-    unroll<4>([&](auto j) QK_LAMBDA {
-      Vec term = scales[0][j] * from[0];
-      if constexpr (N == 2) term += scales[1][j] * from[sheet];
-      terms[j] = shuffle<Flip<decltype(j)::value>>(term, term);
-    });
-    return (terms[0] + terms[1]) + (terms[2] + terms[3]);
+    return mixed.collect(from, sheet) + pick(scale * from[sheet], inverse);
   }
 };
 
 class Mixer {
  public:
+  Mixer() = default;  // the identity
   explicit Mixer(const Mix& matrix) : rank_(matrix.size()) {
     if (rank_ == 1) return;
-    for (int row = 0; row < rank_; ++row)
-      for (int j = 0; j < 4; ++j) {
-        const float scale = matrix[row][row % 4 ^ j];
-        identity_ &= rank_ == 4 && scale == (j == 0);
-        for (int lane = row % 4; lane < LANES; lane += 4) mixed_.scales[row / 4][j][lane] = scale;
+    for (int lane = 0; lane < LANES; ++lane)
+      for (int row = lane % 4, j = 0; j < 4; ++j) {
+        mix_.mixed.scales[j][lane] = matrix[row][row ^ j];
+        identity_ &= matrix[row][j] == (row == j);
+        if (rank_ == 8 && matrix[4 + row][j])
+          mix_.picks[lane] = j, mix_.inverse[lane - row + j] = row, mix_.scale[lane] = matrix[4 + row][j];
       }
   }
 
@@ -51,17 +64,16 @@ class Mixer {
   template <int PARTS, class F>
   QK_INLINE void visit(F f) const {
     if constexpr (PARTS > 1) {
-      const auto& s = mixed_.scales[0];
-      if (rank_ == 8) return f(mixed_);
-      if (!identity_) return f(Mixed<1>{{{s[0], s[1], s[2], s[3]}}});
+      if (rank_ == 8) return f(mix_);
+      if (!identity_) return f(mix_.mixed);
     }
     f(Unmixed{});
   }
 
  private:
-  int rank_;
+  int rank_ = 1;
   bool identity_ = true;
-  Mixed<2> mixed_{};
+  MixedAndPicked mix_{};
 };
 
 }  // namespace qk::QK_SET

@@ -1,4 +1,5 @@
-// The Python module. It takes addresses and strides, so it needs nothing of PyTorch's and suits every version.
+// The Python module. It takes addresses and strides, so it needs nothing of PyTorch's and suits every
+// version.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -13,9 +14,15 @@ namespace py = pybind11;
 
 namespace qk {
 
-namespace baseline { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
+namespace baseline {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
 
 namespace {
 
@@ -62,10 +69,11 @@ struct Call {
   template <bool GRADIENT>
   void run(Address source, const Strides& source_strides, Address weight, const Strides& weight_strides,
            Address bias, Index bias_stride, Address result, const Strides& result_strides) const {
-    const Index written = volume(GRADIENT ? conv.filter() : conv.result_size) * conv.parts() * conv.groups * conv.results;
+    const Index written =
+        volume(GRADIENT ? conv.filter() : conv.result_size) * conv.parts() * conv.groups * conv.results;
     advise_huge_pages(floats(GRADIENT ? weight : result), written * sizeof(float));
     (GRADIENT ? kernels.weight_gradient : kernels.convolve)(
-        conv, tiling, image(source, source_strides, conv.sources), filter(weight, weight_strides),
+        conv, tiling, image(source, source_strides, conv.source_channels()), filter(weight, weight_strides),
         {floats(bias), bias_stride}, image(result, result_strides, conv.results));
   }
 };
@@ -78,7 +86,7 @@ PYBIND11_MODULE(_qkernels_cpu, m) {
   using Unlocked = py::call_guard<py::gil_scoped_release>;
   py::class_<Kernels>(m, "Kernels").def_readonly("lanes", &Kernels::lanes);
   py::class_<Convolution>(m, "Convolution")
-      .def(py::init<Mix, Mix, Mix, Index, Index, Index, Axes, Axes, Axes, Axes, Axes, Axes, Axes>());
+      .def(py::init<Mix, Mix, Mix, Index, Index, Index, bool, Axes, Axes, Axes, Axes, Axes, Axes, Axes>());
   py::class_<Tiling>(m, "Tiling").def(py::init<bool, Axes, Index, Index, Index, bool, bool, int>());
   py::class_<Call>(m, "Call")
       .def(py::init<Kernels, Convolution, Tiling, bool>())

@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "geometry.h"
-#include "simd.h"
+#include "prefetch.h"
 
 namespace qk::QK_SET {
 
@@ -32,7 +32,8 @@ void multiply_block(const Factors& f, const Pair* rows, const Pair* term, const 
   const auto each_sum = [&](auto action) QK_LAMBDA {
     unroll<ROWS>([&](auto r) QK_LAMBDA {
       float* const c = f.c + rows[r].second;
-      unroll<VECTORS>([&](auto v) QK_LAMBDA { action(sums[r][v], reinterpret_cast<Vec*>(c + v * f.c_stride)); });
+      unroll<VECTORS>([&](auto v)
+                          QK_LAMBDA { action(sums[r][v], reinterpret_cast<Vec*>(c + v * f.c_stride)); });
     });
   };
   unroll<ROWS>([&](auto r) QK_LAMBDA { a[r] = f.a + rows[r].first; });
@@ -55,8 +56,8 @@ void multiply_block(const Factors& f, const Pair* rows, const Pair* term, const 
 
 template <int PARTS, int... I>
 constexpr auto list_blocks(std::integer_sequence<int, I...>) {
-  return std::array{
-      &multiply_block<PARTS, std::min(I % MOST_ROWS + 1, most_rows(I / MOST_ROWS + 1)), I / MOST_ROWS + 1>...};
+  return std::array{&multiply_block<PARTS, std::min(I % MOST_ROWS + 1, most_rows(I / MOST_ROWS + 1)),
+                                    I / MOST_ROWS + 1>...};
 }
 
 // Cuts a count into the fewest pieces of at most `most`, all nearly equal: a small last block would be slow.
@@ -65,6 +66,7 @@ class Pieces {
   Pieces(int count, int most) : count_(std::max(1, (count + most - 1) / most)) {
     size_ = count / count_, longer_ = count % count_;
   }
+  int longest() const { return size_ + (longer_ > 0); }
   template <class F>
   QK_INLINE void each(F f) const {
     for (int i = 0, begin = 0; i < count_; ++i) {
@@ -78,19 +80,35 @@ class Pieces {
   int count_, size_, longer_;
 };
 
+// Products of one shape. Each value of `a` is PARTS floats.
 template <int PARTS>
-void multiply(const Factors& f, const Table& rows, const Table& terms, Index vectors, bool add) {
-  static constexpr auto blocks = list_blocks<PARTS>(std::make_integer_sequence<int, MOST_VECTORS * MOST_ROWS>{});
-  if (rows.empty()) return;
-  Pieces(terms.size(), MOST_TERMS).each([&](int first_term, int length) {
-    const Pair* const term = terms.data() + first_term;
-    Pieces(vectors, MOST_VECTORS).each([&](int v, int width) {
-      const Factors panel{f.a, f.b + v * f.b_stride, f.c + v * f.c_stride, f.b_stride, f.c_stride};
-      Pieces(rows.size(), most_rows(width)).each([&](int row, int height) {
-        blocks[(width - 1) * MOST_ROWS + height - 1](panel, rows.data() + row, term, term + length, add || first_term);
+class Multiplier {
+ public:
+  Multiplier(const Table& rows, const Table& terms, int vectors)
+      : rows_(rows.data()),
+        terms_(terms.data()),
+        lengths_(terms.size(), MOST_TERMS),
+        widths_(vectors, MOST_VECTORS),
+        heights_(rows.size(), most_rows(widths_.longest())) {}
+
+  QK_INLINE void operator()(const Factors& f, bool add, Prefetcher& ahead) const {
+    lengths_.each([&](int term, int length) QK_LAMBDA {
+      widths_.each([&](int v, int width) QK_LAMBDA {
+        const Factors panel{f.a, f.b + v * f.b_stride, f.c + v * f.c_stride, f.b_stride, f.c_stride};
+        heights_.each([&](int row, int height) QK_LAMBDA {
+          ahead.advance(length * width * height / 2);
+          blocks[(width - 1) * MOST_ROWS + height - 1](panel, rows_ + row, terms_ + term,
+                                                       terms_ + term + length, add || term);
+        });
       });
     });
-  });
-}
+  }
+
+ private:
+  static constexpr auto blocks =
+      list_blocks<PARTS>(std::make_integer_sequence<int, MOST_VECTORS * MOST_ROWS>{});
+  const Pair *const rows_, *const terms_;
+  const Pieces lengths_, widths_, heights_;
+};
 
 }  // namespace qk::QK_SET

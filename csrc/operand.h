@@ -6,6 +6,7 @@
 #include "geometry.h"
 #include "mix.h"
 #include "planes.h"
+#include "prefetch.h"
 
 namespace qk::QK_SET {
 
@@ -14,7 +15,8 @@ class Operand {
  public:
   static constexpr int WIDTH = LANES / PARTS;  // channels in a vector
 
-  Operand(const Tensor& tensor, Index channels, const Mix& mix) : t_(tensor), channels_(channels), mixer_(mix) {}
+  Operand(const Tensor& tensor, Index channels, const Mixer& mixer)
+      : t_(tensor), channels_(channels), mixer_(mixer) {}
 
   const Axes& strides() const { return t_.pixel; }
   Index vectors() const { return ceil_div(channels_, WIDTH); }
@@ -43,10 +45,22 @@ class Operand {
       for_each_batch(window, group, vectors, [&](Index v, float* data, int channels) {
         Vec added[PARTS]{};
         if (bias) std::copy_n(bias + v, ceil_div(channels, WIDTH), added);
-        if (along_channels(window)) return scatter_channels(window, data, channels, from.from(v), mix, added, stream);
+        if (along_channels(window)) return scatter_channels(window, data, channels, from.from(v), mix, added);
         scatter_pixels(window, data, channels, from.from(v), mix, added[0], stream);
       });
     });
+  }
+
+  void prefetch(const Window& window, Index group, Range vectors, Prefetcher& ahead) const {
+    if (along_channels(window)) {
+      if (group == 0 && vectors.begin == 0 && window.step <= PARTS * t_.part)
+        for (const Window::Run run : window.runs) ahead.add(t_.data + run.offset, run.count * window.step);
+    } else if (window.step == 1) {
+      for (Index c = vectors.begin * WIDTH; c < std::min(channels_, vectors.end * WIDTH); ++c)
+        for (Index part = 0; part < PARTS; ++part)
+          for (const Window::Run run : window.runs)
+            ahead.add(t_.data + part * t_.part + group * t_.group + c * t_.channel + run.offset, run.count);
+    }
   }
 
  private:
@@ -75,32 +89,57 @@ class Operand {
   __attribute__((noinline)) static Vec load_spaced(const float* from, Index step, int count) {
     if (step == 0) return splat(*from);
     if (const int span = 2 * count - 1; step == 2)
-      return shuffle<Unzip<0>>(load(from, std::min(span, LANES)), load(from + LANES, std::max(span - LANES, 0)));
+      return shuffle<Unzip<0>>(load(from, std::min(span, LANES)),
+                               load(from + LANES, std::max(span - LANES, 0)));
     Vec v{};
     for (int i = 0; i < count; ++i) v[i] = from[i * step];
     return v;
   }
 
+  // Calls f(lane, row) for the row of pixels behind each lane of a vector.
+  template <class F>
+  QK_INLINE static void for_each_row(float* first, Index part, Index channel, F f) {
+    unroll<WIDTH>([&](auto c) QK_LAMBDA {
+      float* row = first;
+      unroll<PARTS>([&](auto p) QK_LAMBDA { f(c * PARTS + p, row), row = opaque(row + part); });
+      first = opaque(first + channel);
+    });
+  }
+
   // Loads run along pixels: one row for each lane, then a transpose.
   template <class M>
-  __attribute__((noinline)) void gather_pixels(const Window& window, const float* data, int channels, Planes to,
+  __attribute__((noinline)) void gather_pixels(const Window& window, float* data, int channels, Planes to,
                                                const M mix, Vec* sums) const {
     const Index part = t_.part, channel = t_.channel, step = window.step;
     Vec sum{};
-    for_each_piece<LANES>(window, [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
-      const auto row = [&](int lane) QK_LAMBDA { return data + offset + lane / PARTS * channel + lane % PARTS * part; };
+    const auto piece = [&](const std::int32_t* slots, int count, auto load_row, Index offset) QK_LAMBDA {
       Vec v[LANES];
-      if (step == 1) {
-        unroll<LANES>([&](auto i) QK_LAMBDA { v[i] = i / PARTS < channels ? load(row(i), count) : Vec{}; });
-      } else {
-        Vec spaced[LANES];
-        for (int i = 0; i < LANES; ++i) spaced[i] = i / PARTS < channels ? load_spaced(row(i), step, count) : Vec{};
-        unroll<LANES>([&](auto i) QK_LAMBDA { v[i] = spaced[i]; });
-      }
+      for_each_row(data + offset, part, channel,
+                   [&](int lane, const float* row) QK_LAMBDA { v[lane] = load_row(lane, row); });
       transpose(v);
       unroll<LANES>([&](auto i) QK_LAMBDA {
         if (i < count) sum += v[i], mix.spread(v[i], to.data + slots[i], to.sheet);
       });
+    };
+    for_each_piece<LANES>(window, [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
+      if (step != 1) {
+        Vec spaced[LANES]{};
+        for (int i = 0; i < channels * PARTS; ++i)
+          spaced[i] = load_spaced(data + offset + i / PARTS * channel + i % PARTS * part, step, count);
+        piece(
+            slots, count, [&](int lane, const float*) QK_LAMBDA { return spaced[lane]; }, offset);
+      } else if (count == LANES) {
+        piece(
+            slots, LANES,
+            [&](int lane, const float* row) QK_LAMBDA { return lane / PARTS < channels ? load(row) : Vec{}; },
+            offset);
+      } else {
+        piece(
+            slots, count,
+            [&](int lane, const float* row)
+                QK_LAMBDA { return lane / PARTS < channels ? load(row, count) : Vec{}; },
+            offset);
+      }
     });
     *sums += sum;
   }
@@ -109,23 +148,26 @@ class Operand {
   __attribute__((noinline)) void scatter_pixels(const Window& window, float* data, int channels, Planes from,
                                                 const M mix, Vec bias, bool stream) const {
     const Index part = t_.part, channel = t_.channel;
-    for_each_piece<LANES>(window, [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
+    const auto piece = [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
       Vec v[LANES];
       unroll<LANES>([&](auto i) QK_LAMBDA {
         v[i] = i < count ? mix.collect(from.data + slots[i], from.sheet) + bias : Vec{};
       });
       transpose(v);
       // A result is dense, so if its channels are not adjacent its pixels are.
-      unroll<LANES>([&](auto i) QK_LAMBDA {
-        if (i / PARTS < channels) store(data + offset + i / PARTS * channel + i % PARTS * part, v[i], count, stream);
+      for_each_row(data + offset, part, channel, [&](int lane, float* row) QK_LAMBDA {
+        if (lane / PARTS < channels) store(row, v[lane], count, stream);
       });
+    };
+    for_each_piece<LANES>(window, [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
+      count == LANES ? piece(offset, slots, LANES) : piece(offset, slots, count);
     });
   }
 
   // Loads run along channels: one for each part, then an interleave.
   template <class M>
-  __attribute__((noinline)) void gather_channels(const Window& window, const float* data, int channels, Planes to,
-                                                 const M mix, Vec* sums) const {
+  __attribute__((noinline)) void gather_channels(const Window& window, const float* data, int channels,
+                                                 Planes to, const M mix, Vec* sums) const {
     const Index part = t_.part;
     Vec sum[PARTS]{};
     for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
@@ -142,8 +184,8 @@ class Operand {
   }
 
   template <class M>
-  __attribute__((noinline)) void scatter_channels(const Window& window, float* data, int channels, Planes from,
-                                                  const M mix, const Vec* bias, bool stream) const {
+  __attribute__((noinline)) void scatter_channels(const Window& window, float* data, int channels,
+                                                  Planes from, const M mix, const Vec* bias) const {
     const Index part = t_.part;
     for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
       Vec v[PARTS];
@@ -151,7 +193,7 @@ class Operand {
         v[i] = i * WIDTH < channels ? mix.collect(from.at(i) + *slot, from.sheet) + bias[i] : Vec{};
       });
       separate(v);
-      unroll<PARTS>([&](auto i) QK_LAMBDA { store(data + offset + i * part, v[i], channels, stream); });
+      unroll<PARTS>([&](auto i) QK_LAMBDA { store(data + offset + i * part, v[i], channels, false); });
     });
   }
 

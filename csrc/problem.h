@@ -28,8 +28,10 @@ struct Range {
 struct Convolution {
   Mix source_mix, weight_mix, result_mix;
   Index groups, sources, results;  // channels are those of one part of one group
+  bool depthwise;                  // each result channel reads only the source channel of its own number
   Axes source_size, result_size, kernel, down, up, shift, step;
 
+  Index source_channels() const { return depthwise ? results : sources; }
   Index parts() const { return source_mix[0].size(); }
   // The real convolutions run `parts` at a time, side by side in a vector. A sheet is one such set.
   Index sheets() const { return source_mix.size() / parts(); }
@@ -39,12 +41,12 @@ struct Convolution {
 
 struct Tiling {
   bool winograd;
-  Axes box;            // result pixels that go through the cache together; whole tiles and whole strides
-  Index chunks;        // pieces of a group's result channels that a box computes in turn
-  Index splits;        // jobs that share those chunks
-  Index slabs;         // partial sums of the weight's gradient
-  bool share_weights;  // pack the weights once for all boxes, rather than in each job
-  bool stream;         // store the result past the cache
+  Axes box;       // result pixels that go through the cache together; whole tiles and whole strides
+  Index chunks;   // pieces of a group's result channels that a box computes in turn
+  Index splits;   // jobs that share those chunks
+  Index slabs;    // partial sums of the weight's gradient
+  bool stream;    // store the result past the cache
+  bool prefetch;  // the tensors come from memory, not from a cache
   int threads;
 };
 
@@ -65,7 +67,8 @@ struct Bias {
 struct Kernels {
   int lanes;
   void (*convolve)(const Convolution&, const Tiling&, Tensor source, Tensor weight, Bias, Tensor result);
-  void (*weight_gradient)(const Convolution&, const Tiling&, Tensor source, Tensor weight, Bias, Tensor result);
+  void (*weight_gradient)(const Convolution&, const Tiling&, Tensor source, Tensor weight, Bias,
+                          Tensor result);
 };
 
 }  // namespace qk

@@ -41,12 +41,21 @@ QK_INLINE void unroll(F f) {
   unroll(f, std::make_integer_sequence<int, N>{});
 }
 
+// Hides a pointer's origin. Otherwise the compiler works out a tile's many addresses before its loop,
+// and spills them.
+template <class T>
+QK_INLINE T* opaque(T* pointer) {
+  asm("" : "+r"(pointer));
+  return pointer;
+}
+
 QK_INLINE Vec splat(float value) { return value - Vec{}; }
 
 // PARTS floats, repeated to fill a vector.
 template <int PARTS>
 QK_INLINE Vec repeat(const float* from) {
   if constexpr (PARTS == 1) return splat(*from);
+  if constexpr (PARTS == LANES) return *reinterpret_cast<const Vec*>(from);
 #if defined(__AVX512F__)
   return _mm512_maskz_broadcast_f32x4(0xffff, _mm_load_ps(from));
 #elif defined(__AVX2__)
@@ -67,6 +76,8 @@ QK_INLINE bool is_zero(Vec v) {
 #endif
 }
 
+QK_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
+
 // Loads and stores of the first `count` lanes. AddressSanitizer cannot see masked ones, so it gets copies.
 #if defined(__AVX512F__) && !defined(QK_SANITIZED)
 QK_INLINE Vec load(const float* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
@@ -77,7 +88,7 @@ QK_INLINE Vec load(const float* from, int count) { return _mm256_maskload_ps(fro
 QK_INLINE void store_some(float* to, Vec v, int count) { _mm256_maskstore_ps(to, first_lanes(count), v); }
 #else
 QK_INLINE Vec load(const float* from, int count) {
-  if (count == LANES) return *reinterpret_cast<const LooseVec*>(from);
+  if (count == LANES) return load(from);
   Vec v{};
   std::memcpy(&v, from, count * sizeof(float));
   return v;
@@ -112,6 +123,17 @@ QK_INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, I...>) {
 template <class Order>
 QK_INLINE Vec shuffle(Vec a, Vec b) {
   return shuffle<Order>(a, b, std::make_integer_sequence<int, LANES>{});
+}
+
+// Each lane takes the lane that `which` names, from 0 to 3, among its own four.
+QK_INLINE Vec pick(Vec v, Bits which) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutevar_ps(0xffff, v, __m512i(which));
+#elif defined(__AVX2__)
+  return _mm256_permutevar_ps(v, __m256i(which));
+#else
+  return Vec{v[which[0]], v[which[1]], v[which[2]], v[which[3]]};
+#endif
 }
 
 template <int BITS>

@@ -2,7 +2,7 @@
 // It evaluates at 0, ±P, ±Q and ∞. These P and Q have half the rounding error of the usual 1 and 2.
 #pragma once
 
-#include "simd.h"
+#include "mix.h"
 
 namespace qk::QK_SET::winograd {
 
@@ -67,24 +67,29 @@ struct FilterGradient {  // Gᵀ
 // A square of vectors in memory.
 struct Square {
   Vec* corner;
-  Index row, column;
+  Index row, column, sheet = 0;
+  Square moved(Index by) const { return {corner + by, row, column, sheet}; }
 };
 
-// Applies T down the columns and then along the rows.
-template <class T, bool ADD = false>
-QK_INLINE void transform(Square from, Square to) {
-  std::array<Vec, T::TO> columns[T::FROM];
-  Vec line[T::FROM];
-  unroll<T::FROM>([&](auto j) QK_LAMBDA {
-    unroll<T::FROM>([&](auto i) QK_LAMBDA { line[i] = from.corner[i * from.row + j * from.column]; });
-    columns[j] = T::apply(line);
-  });
-  unroll<T::TO>([&](auto i) QK_LAMBDA {
-    unroll<T::FROM>([&](auto j) QK_LAMBDA { line[j] = columns[j][i]; });
-    const auto row = T::apply(line);
-    unroll<T::TO>([&](auto j) QK_LAMBDA {
-      Vec& out = to.corner[i * to.row + j * to.column];
-      out = ADD ? out + row[j] : row[j];
+// Applies T down the columns and then along the rows. Six rows of six would spill, so they go in halves.
+// `in` collects each value that is read, and `out` spreads each that is written.
+template <class T, class In = Unmixed, class Out = Unmixed>
+QK_INLINE void transform(Square from, Square to, const In& in = {}, const Out& out = {}) {
+  constexpr int ROWS = T::FROM * T::TO <= 24 ? T::TO : T::TO / 2;
+  unroll<T::TO / ROWS>([&](auto half) QK_LAMBDA {
+    std::array<Vec, T::TO> columns[T::FROM];
+    Vec line[T::FROM];
+    const Vec* rows[T::FROM];
+    unroll<T::FROM>([&](auto i) QK_LAMBDA { rows[i] = opaque(i ? rows[i - 1] + from.row : from.corner); });
+    unroll<T::FROM>([&](auto j) QK_LAMBDA {
+      unroll<T::FROM>([&](auto i) QK_LAMBDA { line[i] = in.collect(rows[i] + j * from.column, from.sheet); });
+      columns[j] = T::apply(line);
+    });
+    unroll<ROWS>([&](auto i) QK_LAMBDA {
+      unroll<T::FROM>([&](auto j) QK_LAMBDA { line[j] = columns[j][half * ROWS + i]; });
+      const auto row = T::apply(line);
+      unroll<T::TO>([&](auto j) QK_LAMBDA { out.spread(row[j], to.corner + j * to.column, to.sheet); });
+      to.corner = opaque(to.corner + to.row);
     });
   });
 }

@@ -14,18 +14,25 @@ struct Pass {
   Pass(const Convolution& c, const Tiling& t, Tensor source, Tensor weight, Tensor result)
       : conv(c),
         tiling(t),
-        source(source, c.sources, c.source_mix),
-        weight(weight, c.results, c.weight_mix),
-        result(result, c.results, c.result_mix),
+        mix_points(t.winograd && c.sheets() > 1),
+        source(source, c.source_channels(), mix_points ? Mixer() : Mixer(c.source_mix)),
+        weight(weight, c.results, Mixer(c.weight_mix)),
+        result(result, c.results, mix_points ? Mixer() : Mixer(c.result_mix)),
+        source_points(mix_points ? Mixer(c.source_mix) : Mixer()),
+        result_points(mix_points ? Mixer(c.result_mix) : Mixer()),
         sheets(c.sheets()),
         points(t.winograd ? PATCH * PATCH : 1),
         filter_slots(volume(c.filter())),
         filter_items(t.winograd ? filter_slots / 9 : filter_slots),
         vectors(this->result.vectors()),
         chunk_vectors(ceil_div(vectors, t.chunks)),
-        boxes(Box::count(c, t)) {}
+        split_vectors(std::min(vectors, chunk_vectors * ceil_div(t.chunks, t.splits))),
+        boxes(Box::count(c, t)) {
+    filter.cover(c.filter(), weight.pixel);
+  }
 
   Range chunk(Index i) const { return Range{0, vectors}.piece(i, tiling.chunks); }
+  Range vectors_of(Range chunks) const { return {chunk(chunks.begin).begin, chunk(chunks.end - 1).end}; }
   Range split(Index i) const { return Range{0, tiling.chunks}.piece(i, tiling.splits); }
 
   // Calls f(vector, lane, index in the bias) for each result channel. Vectors count through all groups.
@@ -34,17 +41,22 @@ struct Pass {
     constexpr int WIDTH = LANES / PARTS;
     for (Index part = 0, index = 0; part < PARTS; ++part)
       for (Index group = 0; group < conv.groups; ++group)
-        for (Index c = 0; c < conv.results; ++c) f(group * vectors + c / WIDTH, c % WIDTH * PARTS + part, index++);
+        for (Index c = 0; c < conv.results; ++c)
+          f(group * vectors + c / WIDTH, c % WIDTH * PARTS + part, index++);
   }
 
   const Convolution& conv;
   const Tiling& tiling;
+  // A mix commutes with the transforms. One that doubles the data goes on the side of the products.
+  const bool mix_points;
   const Operand<PARTS> source, weight, result;
-  const Index sheets, points, filter_slots, filter_items, vectors, chunk_vectors, boxes;
+  const Mixer source_points, result_points;
+  const Index sheets, points, filter_slots, filter_items, vectors, chunk_vectors, split_vectors, boxes;
+  Window filter;
 };
 
-inline winograd::Square points_of(const Planes& planes, Index v, Index sheet, Index item) {
-  return {planes.at(v, sheet) + item, PATCH * planes.point, planes.point};
+inline winograd::Square points_of(const Planes& planes, Index v, Index sheet = 0, Index item = 0) {
+  return {planes.at(v, sheet) + item, PATCH * planes.point, planes.point, planes.sheet};
 }
 
 // Calls f(first vector, counted from the range's start; vectors) for `batch` vectors at a time.
@@ -59,15 +71,15 @@ template <int PARTS>
 class FilterPacker {
  public:
   FilterPacker(const Pass<PARTS>& pass, Scratch& scratch) : p_(pass) {
-    window_.cover(p_.conv.filter(), p_.weight.strides());
-    if (p_.tiling.winograd) taps_ = filter_planes(scratch, p_.weight.batch(window_), p_.sheets, 1, p_.filter_slots);
+    if (p_.tiling.winograd)
+      taps_ = filter_planes(scratch, p_.weight.batch(p_.filter), p_.sheets, 1, p_.filter_slots);
   }
 
   void pack(Index group, Range vectors, Planes to) const {
-    if (!p_.tiling.winograd) return p_.weight.gather(window_, group, vectors, to);
+    if (!p_.tiling.winograd) return p_.weight.gather(p_.filter, group, vectors, to);
     const Index turn = p_.conv.step[3];  // -1 turns the filter half a circle, for an input gradient
-    in_batches(vectors, p_.weight.batch(window_), [&](Index first, Range batch) {
-      p_.weight.gather(window_, group, batch, taps_);
+    in_batches(vectors, p_.weight.batch(p_.filter), [&](Index first, Range batch) {
+      p_.weight.gather(p_.filter, group, batch, taps_);
       for (Index v = 0; v < batch.size(); ++v)
         for (Index s = 0; s < p_.sheets; ++s)
           for (Index item = 0; item < p_.filter_items; ++item)
@@ -78,7 +90,6 @@ class FilterPacker {
 
  private:
   const Pass<PARTS>& p_;
-  Window window_;
   Planes taps_{};
 };
 
@@ -91,48 +102,59 @@ class Workspace {
         sources_(image_planes(scratch, p_.source.vectors(), p_.sheets, p_.points, box_.source_items)),
         results_(image_planes(scratch, p_.chunk_vectors, p_.sheets, p_.points, box_.result_items)) {
     if (p_.tiling.winograd)
-      pixels_ = filter_planes(scratch, PARTS, p_.sheets, 1, std::max(box_.source_slots, box_.result_slots));
+      pixels_ = filter_planes(scratch, PARTS, 1, 1, std::max(box_.source_slots, box_.result_slots));
   }
 
-  // Moves to a box and reads its sources. `find_zeros` prepares for `store_results`.
-  void load_sources(Index box, Index group, bool find_zeros) {
+  void move_to(Index box, Index group) {
     if (box != box_index_) box_.move_to(box_index_ = box, p_.source.strides(), p_.result.strides());
     group_ = group;
+    ahead_.clear();
+  }
+
+  // These name what to prefetch, in the order of its use.
+  void expect_results(Range vectors) { p_.result.prefetch(box_.result, group_, vectors, ahead_); }
+
+  void expect_sources(Index box, Index group) {
+    box_.locate(box, p_.source.strides(), next_);
+    p_.source.prefetch(next_, group, {0, p_.source.vectors()}, ahead_);
+  }
+
+  // `find_zeros` prepares for `store_results`.
+  void load_sources(bool find_zeros) {
     const Range all{0, p_.source.vectors()};
-    if (!p_.tiling.winograd) return p_.source.gather(box_.source, group, all, sources_);
+    if (!p_.tiling.winograd) return p_.source.gather(box_.source, group_, all, sources_);
 
     zeros_.clear();
     if (find_zeros) zeros_ = box_.source.inside;
     in_batches(all, p_.source.batch(box_.source), [&](Index first, Range batch) {
-      p_.source.gather(box_.source, group, batch, pixels_);
-      for_each_plane(batch, [&](Index v, Index s, Vec* pixels) {
+      p_.source.gather(box_.source, group_, batch, pixels_);
+      for_each_plane(batch, [&](Index v, Vec* pixels) {
         const auto not_zero = [&](std::int32_t slot) { return !is_zero(pixels[slot]); };
         zeros_.erase(std::remove_if(zeros_.begin(), zeros_.end(), not_zero), zeros_.end());
-        to_points<winograd::Source>(pixels, box_.source_pitch[2], box_.source_tiles, points_of(sources_, first + v, s, 0));
+        to_points<winograd::Source>(pixels, box_.source_pitch[2], box_.source_tiles,
+                                    points_of(sources_, first + v), p_.source_points);
       });
     });
     if (find_zeros) silent_ = &box_.silent_results(zeros_);
   }
 
   // results = sources ⋆ filters
-  void convolve(Index vectors, const Planes& filters) {
-    for_each_product(filters, results_, [&](const Factors& factors) {
-      for (const Phase& phase : box_.phases) multiply<PARTS>(factors, phase.items, phase.taps, vectors, false);
-    });
+  void convolve(Range vectors, const Planes& filters) {
+    for (const Phase& phase : box_.phases)
+      multiply_planes(vectors, filters, results_, phase.items, phase.taps, false);
   }
 
   // filters (+)= sources ⋆ results
-  void correlate(Index vectors, const Planes& filters, bool add) {
-    const Phase& phase = box_.phases[0];
-    for_each_product(results_, filters,
-                     [&](const Factors& factors) { multiply<PARTS>(factors, phase.taps, phase.items, vectors, add); });
+  void correlate(Range vectors, const Planes& filters, bool add) {
+    multiply_planes(vectors, results_, filters, box_.phases[0].taps, box_.phases[0].items, add);
   }
 
   void store_results(Range vectors, const Vec* bias) {
-    if (!p_.tiling.winograd) return p_.result.scatter(box_.result, group_, vectors, results_, bias, p_.tiling.stream);
+    if (!p_.tiling.winograd)
+      return p_.result.scatter(box_.result, group_, vectors, results_, bias, p_.tiling.stream);
     in_batches(vectors, p_.result.batch(box_.result), [&](Index first, Range batch) {
-      for_each_plane(batch, [&](Index v, Index s, Vec* pixels) {
-        from_points(points_of(results_, first + v, s, 0), box_.result_tiles, pixels, box_.result_pitch[2]);
+      for_each_plane(batch, [&](Index v, Vec* pixels) {
+        from_points(points_of(results_, first + v), pixels);
         // Rounding leaks from a tile's other pixels into a zero background. A product keeps a weight's NaN.
         for (const auto slot : *silent_) pixels[slot] *= 0;
       });
@@ -145,9 +167,9 @@ class Workspace {
     if (!p_.tiling.winograd) return p_.result.gather(box_.result, group_, vectors, results_, sums);
     in_batches(vectors, p_.result.batch(box_.result), [&](Index first, Range batch) {
       p_.result.gather(box_.result, group_, batch, pixels_, sums + first);
-      for_each_plane(batch, [&](Index v, Index s, Vec* pixels) {
+      for_each_plane(batch, [&](Index v, Vec* pixels) {
         to_points<winograd::ResultGradient>(pixels, box_.result_pitch[2], box_.result_tiles,
-                                            points_of(results_, first + v, s, 0));
+                                            points_of(results_, first + v), p_.result_points);
       });
     });
   }
@@ -155,31 +177,51 @@ class Workspace {
  private:
   template <class F>
   void for_each_plane(Range batch, F f) const {
-    for (Index v = 0; v < batch.size(); ++v)
-      for (Index s = 0; s < p_.sheets; ++s) f(v, s, pixels_.at(v, s));
+    for (Index v = 0; v < batch.size(); ++v) f(v, pixels_.at(v));
   }
 
-  template <class F>
-  void for_each_product(const Planes& b, const Planes& c, F f) const {
-    for (Index s = 0; s < p_.sheets; ++s)
-      for (Index point = 0; point < p_.points; ++point) {
-        const auto floats = [&](const Planes& planes) { return reinterpret_cast<float*>(planes.at(0, s, point)); };
-        f(Factors{floats(sources_), floats(b), floats(c), b.vector * LANES, c.vector * LANES});
-      }
+  void multiply_planes(Range vectors, const Planes& b, const Planes& c, const Table& rows, const Table& terms,
+                       bool add) {
+    if (rows.empty()) return;
+    const auto each_product = [&](const auto& multiply, const Planes& a, Index v) {
+      for (Index s = 0; s < p_.sheets; ++s)
+        for (Index point = 0; point < p_.points; ++point) {
+          const auto at = [&](const Planes& planes) {
+            return reinterpret_cast<float*>(planes.at(v, s, point));
+          };
+          multiply({at(a), at(b), at(c), b.vector * LANES, c.vector * LANES}, add, ahead_);
+        }
+    };
+    if (!p_.conv.depthwise) return each_product(Multiplier<PARTS>(rows, terms, vectors.size()), sources_, 0);
+    const Multiplier<LANES> lane_by_lane(rows, terms, 1);
+    for (Index v = 0; v < vectors.size(); ++v) each_product(lane_by_lane, sources_.from(vectors.begin), v);
   }
 
   template <class T>
-  __attribute__((noinline)) static void to_points(Vec* pixels, Index row, const Table& tiles, winograd::Square to) {
-    for (const Pair tile : tiles)
-      winograd::transform<T>({pixels + tile.first, row, 1}, {to.corner + tile.second, to.row, to.column});
+  __attribute__((noinline)) void to_points(Vec* pixels, Index row, const Table& tiles, winograd::Square to,
+                                           const Mixer& mixer) {
+    mixer.visit<PARTS>([&](const auto mix) QK_LAMBDA {
+      for (const Pair tile : tiles) {
+        ahead_.advance(TRANSFORM_CYCLES * mix.SHEETS);
+        winograd::transform<T>({pixels + tile.first, row, 1}, to.moved(tile.second), Unmixed{}, mix);
+      }
+    });
   }
 
-  __attribute__((noinline)) static void from_points(winograd::Square from, const Table& tiles, Vec* pixels, Index row) {
-    for (const Pair tile : tiles)
-      winograd::transform<winograd::Result>({from.corner + tile.second, from.row, from.column}, {pixels + tile.first, row, 1});
+  __attribute__((noinline)) void from_points(winograd::Square from, Vec* pixels) {
+    p_.result_points.template visit<PARTS>([&](const auto mix) QK_LAMBDA {
+      for (const Pair tile : box_.result_tiles) {
+        ahead_.advance(TRANSFORM_CYCLES * mix.SHEETS);
+        winograd::transform<winograd::Result>(from.moved(tile.second),
+                                              {pixels + tile.first, box_.result_pitch[2], 1}, mix);
+      }
+    });
   }
 
+  static constexpr int TRANSFORM_CYCLES = 80;
   const Pass<PARTS>& p_;
+  Prefetcher ahead_;
+  Window next_;
   Box box_;
   Index box_index_ = -1, group_ = 0;
   const Planes sources_, results_;

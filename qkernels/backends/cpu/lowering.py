@@ -15,6 +15,7 @@ class Convolution(NamedTuple):
     groups: int
     sources: int
     results: int
+    depthwise: bool
     source_size: Sizes
     result_size: Sizes
     kernel: Sizes
@@ -24,23 +25,44 @@ class Convolution(NamedTuple):
     step: Sizes
 
 
+def _axes(spatial: Sizes, batch: int = 1, missing: int = 1) -> Sizes:
+    return (batch, *[missing] * (3 - len(spatial)), *spatial)
+
+
+def skips(p: Problem) -> Sizes:
+    """The stride on each spatial axis where a kernel of one tap just samples the input, and 1 elsewhere.
+
+    A view takes that stride, so the pixels in between are never copied.
+    """
+    axes = zip(p.stride, p.kernel, p.padding, strict=True)
+    return tuple(stride if (taps, pad) == (1, 0) else 1 for stride, taps, pad in axes)
+
+
 def lower(p: Problem, adjoint: bool) -> Convolution:
-    """The forward convolution, which also describes the weight's gradient, or the input's gradient."""
-
-    def axes(spatial: Sizes, first: int = 1, missing: int = 1) -> Sizes:
-        return (first, *[missing] * (3 - len(spatial)), *spatial)
-
+    """The input's gradient, or else the forward convolution, which also describes the weight's gradient."""
     product, sign = (p.product.adjoint, -1) if adjoint else (p.product, 1)
-    input_size, output_size = (axes(shape[2:], shape[0]) for shape in (p.input_shape, p.output_shape))
+    skipped = _axes(() if adjoint else skips(p))
+    input_size, output_size = (_axes(shape[2:], shape[0]) for shape in (p.input_shape, p.output_shape))
+    input_size = tuple(-(-size // skip) for size, skip in zip(input_size, skipped, strict=True))
+    stride = tuple(step // skip for step, skip in zip(_axes(p.stride), skipped, strict=True))
+
+    sources, results = (p.group_inputs, p.group_outputs)[::sign]
+    source_size, result_size = (input_size, output_size)[::sign]
+    down, up = (stride, _axes(()))[::sign]
+    depthwise = p.groups > 1 and sources == results == 1
     return Convolution(
         product.input_mix,
         product.weight_mix,
         transpose(product.output_mix),
-        p.groups,
-        *(p.group_inputs, p.group_outputs)[::sign],
-        *(input_size, output_size)[::sign],
-        axes(p.kernel),
-        *(axes(p.stride), axes(()))[::sign],
-        tuple(-sign * pad for pad in axes(p.padding, 0, 0)),
-        tuple(sign * gap for gap in axes(p.dilation)),
-    )  # type: ignore[call-arg]
+        groups=1 if depthwise else p.groups,
+        sources=sources,
+        results=p.groups if depthwise else results,
+        depthwise=depthwise,
+        source_size=source_size,
+        result_size=result_size,
+        kernel=_axes(p.kernel),
+        down=down,
+        up=up,
+        shift=tuple(-sign * pad for pad in _axes(p.padding, 0, 0)),
+        step=tuple(sign * gap for gap in _axes(p.dilation)),
+    )

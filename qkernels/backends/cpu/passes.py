@@ -8,8 +8,8 @@ from torch import Tensor
 from ...problem import Problem
 from ..base import Plan
 from . import library
-from .lowering import lower
-from .tiling import Tiling, choose_tiling
+from .lowering import lower, skips
+from .tiling import Planner, Tiling
 
 
 def _run(kernel: Any, source: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor) -> None:
@@ -28,6 +28,13 @@ class KernelPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._calls: dict[tuple[str, str, int], tuple[Any, Tiling]] = {}
+        steps = skips(problem)
+        self._sample = (
+            (..., *(slice(None, None, step) for step in steps)) if max(steps, default=1) > 1 else None
+        )
+
+    def _sampled(self, x: Tensor) -> Tensor:
+        return x[self._sample] if self._sample else x
 
     def _planned(self, stage: str) -> tuple[Any, Tiling]:
         """The instruction set and the thread count may change between calls."""
@@ -36,10 +43,12 @@ class KernelPlan(Plan):
             compiled, kernels = library.module(), library.instruction_sets()[name]
             adjoint = stage == "input_grad"
             conv = lower(self.problem, adjoint)
-            tiling = choose_tiling(
+            tiling = Planner(
                 conv, stage == "weight_grad", self.problem.channels_last, kernels.lanes, threads
+            ).best()
+            call = compiled.Call(
+                kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), adjoint and not conv.depthwise
             )
-            call = compiled.Call(kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), adjoint)
             self._calls[key] = call, tiling
         return self._calls[key]
 
@@ -50,7 +59,7 @@ class KernelPlan(Plan):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = self.problem.new_output()
-        _run(self._planned("forward")[0].convolve, x, weight, bias, y)
+        _run(self._planned("forward")[0].convolve, self._sampled(x), weight, bias, y)
         return y
 
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,5 +69,5 @@ class KernelPlan(Plan):
 
     def weight_grad(self, x: Tensor, dy: Tensor, with_bias: bool) -> tuple[Tensor, Tensor | None]:
         dw, db = self.problem.new_weight(), self.problem.new_bias() if with_bias else None
-        _run(self._planned("weight_grad")[0].weight_gradient, x, dw, db, dy)
+        _run(self._planned("weight_grad")[0].weight_gradient, self._sampled(x), dw, db, dy)
         return dw, db

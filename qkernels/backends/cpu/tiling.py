@@ -9,8 +9,13 @@ from ...problem import Problem, Sizes
 from .lowering import Convolution, lower
 
 TILE, POINTS = 4, 36
-CACHE = 768 << 10  # the part of a core's second-level cache that a box may fill
-MOST_BYTES = 16 << 20  # of one box's scratch
+CACHE = 1 << 20  # a core's second-level cache
+SHARED_CACHE = 4 << 20  # its fair part of the third; tensors larger than this come from memory
+MOST_SCRATCH = 16 << 20  # for one box, unless even the smallest needs more
+# Cycles, measured with AVX-512 on Zen 5.
+WAKING_THREADS = 12_000
+PLACING_A_BOX = 1_500
+TRANSFORM = 90  # of one vector of one tile
 
 
 class Tiling(NamedTuple):
@@ -21,8 +26,8 @@ class Tiling(NamedTuple):
     chunks: int
     splits: int
     slabs: int
-    share_weights: bool
     stream: bool
+    prefetch: bool
     threads: int
 
 
@@ -30,23 +35,21 @@ def _ceil(n: int, d: int) -> int:
     return -(-n // d)
 
 
-def _reach(c: Convolution, box: Sizes) -> list[int]:
-    """The size of the source box that a box of results reads."""
+def _reach(c: Convolution, box: Sizes) -> Sizes:
+    """The size of the box of sources that a box of results reads."""
     axes = zip(box, c.down, c.up, c.kernel, c.step, strict=True)
-    return [((n - 1) * down + (taps - 1) * abs(step)) // up + 1 for n, down, up, taps, step in axes]
+    return tuple(((n - 1) * down + (taps - 1) * abs(step)) // up + 1 for n, down, up, taps, step in axes)
 
 
 def too_large(problem: Problem) -> str | None:
-    """The kernels' tables hold 32-bit offsets into the scratch of one box and one filter."""
+    """The kernels' tables hold 32-bit offsets into one box's scratch."""
     for c in (lower(problem, False), lower(problem, True)):
-        floats = 16 * c.sources * max(prod(_reach(c, c.up)), prod(c.kernel))
-        if floats >= 1 << 28:
-            return f"one window of kernel={problem.kernel} over {c.sources} channels is too large to copy"
+        if (c.sources + 4) * prod(_reach(c, c.up)) >= 1 << 24:
+            return (
+                f"kernel={problem.kernel}, stride={problem.stride} and dilation={problem.dilation} over "
+                f"{c.sources} channels make a window of more than 2²⁴ values"
+            )
     return None
-
-
-def _suits_winograd(c: Convolution) -> bool:
-    return c.kernel[2:] == (3, 3) and prod(c.down + c.up) == abs(prod(c.step[2:])) == 1
 
 
 def _lengths(size: int, unit: int) -> list[int]:
@@ -59,60 +62,87 @@ def _lengths(size: int, unit: int) -> list[int]:
 def _boxes(c: Convolution, unit: Sizes) -> Iterator[Sizes]:
     """A box takes several samples only once it holds a whole one."""
     batch, *spatial = (_lengths(size, step) for size, step in zip(c.result_size, unit, strict=True))
+    # Short pieces of rows waste most of each load.
+    spatial[-1] = [width for width in spatial[-1] if width >= min(8, c.result_size[-1])]
     yield from cartesian([1], *spatial)
     yield from ((n, *(lengths[-1] for lengths in spatial)) for n in batch[1:])
 
 
-def _estimate(
-    c: Convolution, gradient: bool, channels_last: bool, lanes: int, threads: int, winograd: bool, box: Sizes
-) -> tuple[float, Tiling]:
-    parts, vector = len(c.source_mix[0]), 4 * lanes
-    sheets = len(c.source_mix) // parts
-    sources, results = (_ceil(channels * parts, lanes) for channels in (c.sources, c.results))
-    chunks = _ceil(results, 64 // lanes if lanes < 16 else 4)
-    reach, boxes = _reach(c, box), prod(map(_ceil, c.result_size, box))
-    points, taps = (POINTS, c.kernel[1]) if winograd else (1, prod(c.kernel))
-    items = prod(box) // (TILE * TILE if winograd else 1)
-    source_items = items // box[1] * reach[1] if winograd else prod(reach)
+class Planner:
+    """The ways to run one pass. `gradient` is for the weight's gradient."""
 
-    def moved(extent: Sizes | list[int], size: Sizes) -> float:
-        run = 1
-        for length, whole in zip(reversed(extent), reversed(size), strict=True):
-            run *= min(length, whole)
+    def __init__(self, conv: Convolution, gradient: bool, channels_last: bool, lanes: int, threads: int):
+        self.conv, self.gradient, self.lanes, self.threads = conv, gradient, lanes, threads
+        self.channels_last = channels_last or prod(conv.result_size[1:]) == 1
+        parts = len(conv.source_mix[0])
+        self.sheets = len(conv.source_mix) // parts
+        self.results = _ceil(conv.results * parts, lanes)  # in vectors
+        self.sources = self.results if conv.depthwise else _ceil(conv.sources * parts, lanes)
+        # A chunk is a whole number of the multiplier's widest blocks.
+        self.chunks = _ceil(self.results, 4 if lanes == 16 else 12)
+        result_bytes = 4 * parts * conv.groups * conv.results * prod(conv.result_size)
+        source_bytes = 4 * lanes * conv.groups * self.sources * prod(conv.source_size)
+        self.large = source_bytes + result_bytes > 2 * SHARED_CACHE
+        self.stream = result_bytes > SHARED_CACHE and not self.channels_last
+
+    def best(self) -> Tiling:
+        return min(self.candidates())[1]
+
+    def candidates(self) -> Iterator[tuple[float, Tiling]]:
+        c = self.conv
+        for box in _boxes(c, c.up):
+            yield from self._shared_out(False, box)
+        if c.kernel[2:] == (3, 3) and prod(c.down + c.up) == abs(prod(c.step[2:])) == 1 and not c.depthwise:
+            for box in _boxes(c, (1, 1, TILE, TILE)):
+                yield from self._shared_out(True, box)
+
+    def _moving(self, box: Sizes, size: Sizes) -> float:
+        """Cycles to copy one vector of a box in or out. Each contiguous run starts cold."""
+        inside, run = tuple(map(min, box, size)), 1
+        for length, whole in zip(inside[:0:-1], size[:0:-1], strict=True):
+            run *= length
             if length < whole:
                 break
-        return prod(extent) * (3 + 2 * sheets + (0 if channels_last else 48 / run))
+        padding = 2 * self.sheets * (prod(box) - prod(inside))
+        if self.channels_last:
+            return padding + prod(inside) * (3 + 3 * self.sheets + 8 / run)
+        loaded = _ceil(run, self.lanes) * self.lanes
+        return padding + prod(inside) / run * (loaded * (3 + 3 * self.sheets) + (900 if self.large else 250))
 
-    filters = sheets * points * results * c.sources * taps
-    held = vector * sheets * points * (sources * source_items + _ceil(results, chunks) * items)
-    read = sources * (moved(reach, c.source_size) + winograd * sheets * source_items * 100) + 1000
-    rest = results * (moved(box, c.result_size) + winograd * sheets * items * 80)
-    multiply = filters * (items / prod(c.up) / 2 + (3 if gradient else 2))
-    rest += multiply * (1 + 0.1 * min(max(held / CACHE - 1, 0), 3))
-    pack = filters * 4 + sheets * results * c.sources * prod(c.kernel) * 6
-
-    best = None
-    for splits in {1, min(chunks, 2), min(chunks, threads), min(chunks, _ceil(threads, boxes * c.groups))}:
-        job = read + rest / chunks * _ceil(chunks, splits)
-        slabs = min(boxes, _ceil(threads, splits * c.groups)) if gradient else 1
-        if gradient:
-            cycles = _ceil(slabs * splits * c.groups, threads) * (_ceil(boxes, slabs) * job + pack / splits)
-        else:
-            cycles = _ceil(boxes * splits * c.groups, threads) * job + pack * c.groups / threads
-        stream = 4 * parts * c.groups * c.results * prod(c.result_size) > 16 << 20
-        tiling = Tiling(
-            winograd, box, chunks, splits, slabs, boxes > 1, stream, threads if cycles > 10000 else 1
+    def _shared_out(self, winograd: bool, box: Sizes) -> Iterator[tuple[float, Tiling]]:
+        """The cycles of each way to share these boxes among the threads."""
+        c, sheets, chunks = self.conv, self.sheets, self.chunks
+        reach, boxes = _reach(c, box), prod(map(_ceil, c.result_size, box))
+        points, taps = (POINTS, c.kernel[1]) if winograd else (1, prod(c.kernel))
+        items = prod(box) // (TILE * TILE if winograd else 1)
+        source_items = items // box[1] * reach[1] if winograd else prod(reach)
+        held = (
+            4 * self.lanes * sheets * points * (self.sources * source_items + self.results / chunks * items)
         )
-        if best is None or cycles < best[0]:
-            best = cycles * max(1, held / MOST_BYTES), tiling
-    assert best
-    return best
+        spilling = 1 + 0.12 * min(max(held / CACHE - 0.6, 0), 1) + 0.15 * min(held / SHARED_CACHE, 6)
 
+        # Per box: its sources, its results and the products, which read each packed vector of weights once.
+        filters = sheets * points * self.results * c.sources * taps
+        transform = winograd * sheets * TRANSFORM
+        sources = self.sources * (self._moving(reach, c.source_size) + transform * source_items) * spilling
+        results = self.results * (self._moving(box, c.result_size) + transform * items) * spilling
+        products = filters * items / prod(c.up) / 2 + sheets * points * self.results * (items + 10)
+        packing = 2 * filters + 6 * sheets * self.results * c.sources * prod(c.kernel)
 
-def choose_tiling(c: Convolution, gradient: bool, channels_last: bool, lanes: int, threads: int) -> Tiling:
-    forms = [(False, c.up), (True, (1, 1, TILE, TILE))][: 1 + _suits_winograd(c)]
-    return min(
-        _estimate(c, gradient, channels_last, lanes, threads, winograd, box)
-        for winograd, unit in forms
-        for box in _boxes(c, unit)
-    )[1]
+        # Winograd's transforms keep the caches busy, so there prefetching pays only for strided reading.
+        prefetch = self.large and (self.channels_last or not winograd)
+        for threads in {1, self.threads}:
+            for splits in {min(chunks, n) for n in (1, threads, _ceil(threads, boxes * c.groups))}:
+                share = _ceil(chunks, splits) / chunks
+                near = held + 4 * self.lanes * filters * share < CACHE or boxes * splits <= threads
+                weights = filters * (0.5 if near else 3 if self.gradient else 2)
+                job = PLACING_A_BOX + sources + share * (results + products + weights)
+                slabs = min(boxes, _ceil(threads, splits * c.groups)) if self.gradient else 1
+                rounds = _ceil(slabs * splits * c.groups, threads)
+                if self.gradient:
+                    cycles = rounds * (_ceil(boxes, slabs) * job + share * packing * (1 + (slabs > 1)))
+                else:
+                    jobs = _ceil(boxes * splits * c.groups, threads)
+                    cycles = jobs * job + share * packing * min(jobs, c.groups) * (1 if near else 1.5)
+                cycles = cycles * max(1, held / MOST_SCRATCH) ** 2 + WAKING_THREADS * (threads > 1)
+                yield cycles, Tiling(winograd, box, chunks, splits, slabs, self.stream, prefetch, threads)
