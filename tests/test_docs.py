@@ -23,7 +23,10 @@ PAGES = {
     "page", [page for page, text in PAGES.items() if "```python" in text], ids=lambda p: p.name
 )
 def test_page(page, tmp_path, monkeypatch):
-    """A page's `python` blocks run in order, in one namespace and an empty folder."""
+    """A page's `python` blocks run in order, in one namespace and an empty folder.
+
+    An example that needs data or an earlier run is fenced as `py`, and is not run.
+    """
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     text, namespace = PAGES[page], {"__name__": "example"}
