@@ -1,0 +1,220 @@
+"""The C++ kernels' results, for every instruction set that this processor has."""
+
+import random
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+import qkernels
+from qkernels.backends import cpu
+from qkernels.backends.cpu.passes import KernelPlan
+from qkernels.backends.cpu.tiling import Planner
+from qkernels.dispatch import QuaternionConvolution
+from qkernels.products import PRODUCTS, REAL
+
+from .accuracy import assert_close, check, expected, poisoned_buffers, results
+from .shapes import AWKWARD, AWKWARD_3X3, Case
+
+PRODUCT_NAMES = ["separable", "hamilton"]
+# Large enough for several boxes, chunks and threads as the planner cuts them.
+LARGER = [
+    Case("odd-widths", 3, 100, 204, (18, 22)),
+    Case("hamilton-wide", 2, 272, 136, (14, 14), product="hamilton"),
+    Case("hamilton-block", 1, 36, 44, (7, 12, 18), product="hamilton"),
+    Case("hamilton-shortcut", 4, 72, 136, (15, 20), 1, 2, 0, product="hamilton"),
+    Case("depthwise-wide", 2, 76, 76, (12, 21), 5, 2, 2, groups=19),
+    Case("long-sums", 3, 1100, 24, ()),
+]
+
+
+@pytest.fixture(params=["avx512", "avx2", "baseline"], scope="module", autouse=True)
+def instruction_set(request):
+    if request.param not in cpu.instruction_sets():
+        pytest.skip(f"this processor has no {request.param}")
+    with cpu.use_instruction_set(request.param):
+        yield request.param
+
+
+def tiled(choose):
+    """Has `choose` pick among the planner's tilings."""
+    return mock.patch.object(Planner, "best", lambda self: choose([t for _, t in sorted(self.candidates())]))
+
+
+def best_winograd(tilings):
+    return next(t for t in tilings if t.winograd)
+
+
+def run_tiled(case, choose, tensors, form=""):
+    """The results of a fresh plan, which leaves the plans that other tests cache alone."""
+    plan = KernelPlan(case.problem(channels_last=not tensors[0].is_contiguous()))
+    with tiled(choose), poisoned_buffers():
+        found = results(lambda *t: QuaternionConvolution.apply(*t, plan, case.transposed), *tensors)
+    assert all(
+        plan.form(stage).startswith(f"cpu {form}") for stage in ("forward", "input_grad", "weight_grad")
+    )
+    return found
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("case", AWKWARD + LARGER, ids=str)
+def test_named_shapes(case, channels_last):
+    check(case, "cpu", case.tensors(channels_last=channels_last))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("case", [case for case in AWKWARD_3X3 if case.name != "depthwise"], ids=str)
+def test_winograd_on_named_shapes(case, channels_last):
+    tensors = case.tensors(channels_last=channels_last)
+    assert_close(run_tiled(case, best_winograd, tensors, "winograd"), expected(case, *tensors))
+
+
+def test_wide_layers_take_winograd_unasked(instruction_set):
+    case = LARGER[0]
+    with qkernels.record() as passes:
+        results(case.function(), *case.tensors())
+    assert {(p.backend, p.form) for p in passes} == {("cpu", f"winograd {instruction_set}")}
+
+
+@st.composite
+def cases(draw):
+    plain = draw(st.booleans())  # stride 1 and 3×3, which both forms serve
+    dims = draw(st.integers(2, 3) if plain else st.integers(0, 3))
+
+    def axes(low, high):
+        return draw(st.tuples(*[st.integers(low, high)] * dims))
+
+    groups = draw(st.sampled_from([1, 1, 1, 2, 5])) if dims else 1
+    inputs, outputs = (4 * groups * draw(st.integers(1, 21 // groups)) for _ in range(2))
+    size, kernel, padding = axes(1, [0, 70, 21, 9][dims]), axes(1, 4), axes(0, 3)
+    case = Case(
+        "drawn", draw(st.integers(1, 4)), inputs, outputs, size, kernel, axes(1, 3), padding, axes(1, 3)
+    )
+    if plain:
+        case = replace(case, kernel=(*kernel[:-2], 3, 3), stride=1, dilation=(*case.dilation[:-2], 1, 1))
+    case = replace(
+        case,
+        groups=groups,
+        product=draw(st.sampled_from(PRODUCT_NAMES)),
+        transposed=dims > 0 and draw(st.booleans()),
+        bias=draw(st.booleans()),
+    )
+    try:
+        case.problem()
+    except ValueError:  # the kernel is larger than the image
+        assume(False)
+    return case
+
+
+def scrambled(tensor, rng):
+    """The same values, with the axes in any order in memory and gaps between them."""
+    if tensor is None:
+        return None
+    order = rng.sample(range(tensor.dim()), tensor.dim())
+    steps = [rng.choice([1, 1, 1, 2, 3]) for _ in order]
+    room = torch.full([tensor.shape[axis] * step for axis, step in zip(order, steps, strict=True)], torch.nan)
+    view = room[tuple(slice(step - 1, None, step) for step in steps)].movedim(tuple(range(len(order))), order)
+    return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(cases(), st.sampled_from(["contiguous", "channels-last", "scrambled"]), st.integers(0, 1 << 30))
+def test_any_call_under_any_tiling(case, layout, seed):
+    rng = random.Random(seed)
+
+    def choose(tilings):
+        winograd = rng.random() < 0.7
+        t = rng.choice([t for t in tilings if t.winograd == winograd] or tilings)
+        return t._replace(
+            splits=rng.randint(1, t.chunks),
+            stream=rng.random() < 0.5,
+            prefetch=rng.random() < 0.5,
+            threads=rng.randint(1, 2),
+        )
+
+    tensors = case.tensors(channels_last=layout == "channels-last", seed=seed)
+    if layout == "scrambled":
+        tensors = [scrambled(tensor, rng) for tensor in tensors]
+    assert_close(run_tiled(case, choose, tensors), expected(case, *tensors))
+
+
+@pytest.mark.parametrize("axes", [(0,), (1,), (3,), (0, 1, 2, 3)], ids=str)
+def test_expanded_operands(axes):
+    case = Case("expanded", 3, 24, 40, (9, 20))
+    x, weight, bias, dy = case.tensors()
+    x, dy = (t.detach().mean(axes, keepdim=True).expand_as(t) for t in (x, dy))
+    check(case, "cpu", (x.requires_grad_(), weight, bias, dy))
+
+
+@pytest.mark.parametrize("winograd", [False, True])
+@pytest.mark.parametrize("slabs", [1, 3])
+def test_weight_gradient_over_hundreds_of_boxes(winograd, slabs):
+    case = Case("many-boxes", 50, 8, 12, (16, 16), product="hamilton")
+    x, weight, bias, dy = case.tensors()
+    tensors = x.detach().abs().requires_grad_(), weight, bias, dy.abs()  # errors add up when signs agree
+    found = run_tiled(
+        case, lambda ts: ts[0]._replace(winograd=winograd, box=(1, 1, 4, 8), slabs=slabs), tensors
+    )
+    assert_close(found, expected(case, *tensors))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "case", [Case("image", 2, 76, 108, (13, 18)), Case("strided", 2, 4, 20, (5, 6, 7), stride=2)], ids=str
+)
+def test_the_real_product_is_only_other_data(case, channels_last):
+    x, weight, bias, dy = case.tensors(channels_last=channels_last)
+    weight = torch.cat([weight.detach()] * 4, 1).roll(1, 0).requires_grad_()
+    plan = KernelPlan(replace(case.problem(channels_last=channels_last), product=REAL))
+    with poisoned_buffers():
+        found = results(lambda *t: QuaternionConvolution.apply(*t, plan, False), x, weight, bias, dy)
+    exact = [t.detach().double().requires_grad_() for t in (x, weight, bias)]
+    assert_close(
+        found, results(lambda *t: getattr(F, case.operator)(*t, **case.options), *exact, dy.double())
+    )
+
+
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+def test_every_product_has_a_shape_that_the_mixer_knows(product):
+    assert (product.parts, product.rank) in [(1, 1), (4, 4), (4, 8)]
+    for matrix in (product.input_mix, product.weight_mix):
+        picked = sorted(part for row in matrix[4:] for part, scale in enumerate(row) if scale)
+        assert picked in ([], [0, 1, 2, 3]) and all(map(any, matrix))
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("product", PRODUCT_NAMES)
+@pytest.mark.parametrize(("size", "padding"), [((19, 22), 1), ((9, 10), 4), ((6, 9, 11), 1)])
+def test_a_zero_background_stays_exactly_zero(size, padding, product, channels_last):
+    case = Case("sparse", 2, 40, 24, size, padding=padding, product=product)
+    x, weight, bias, dy = case.tensors(channels_last=channels_last)
+    generator = torch.Generator().manual_seed(0)
+    for t in (x, dy):  # single channels of single pixels
+        t.detach().mul_(torch.rand(t.shape, generator=generator) < 0.03 / t.shape[1])
+    y, dx = run_tiled(case, best_winograd, (x, weight, bias, dy), "winograd")[:2]
+    exact_y, exact_dx = expected(case, x, weight, bias, dy)[:2]
+    assert_close([y, dx], [exact_y, exact_dx])
+    for got, want, background in [(y, exact_y, bias.view(-1, *[1] * len(size))), (dx, exact_dx, 0)]:
+        silent = (want == background).all(1, keepdim=True).expand_as(want)
+        assert 0 < silent.float().mean() < 1
+        assert (got == background)[silent].all()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("product", PRODUCT_NAMES)
+@pytest.mark.parametrize("operand", [0, 1, 3], ids=["input", "weight", "gradient"])
+@pytest.mark.parametrize("winograd", [False, True])
+def test_nan_neither_vanishes_nor_reaches_another_sample(winograd, operand, product, value):
+    case = Case("small-images", 5, 12, 20, (5, 7), product=product)
+    tensors = case.tensors()
+    tensors[0].detach()[2] = 0  # where the zero background's rule might hide it
+    tensors[operand].detach()[2, 1, 1, 1] = value
+    found = run_tiled(case, lambda ts: ts[0]._replace(winograd=winograd, box=(5, 1, 8, 8), slabs=1), tensors)
+    for got, want in zip(found, expected(case, *tensors), strict=True):
+        assert not got[~want.isfinite()].isfinite().any()
+    if operand != 1:
+        assert all(got[[0, 1, 3, 4]].isfinite().all() for got in found[:2])
