@@ -20,14 +20,16 @@ from tests.shapes import Case
 
 from .table import markdown, speed_table
 
-_BYTES_PER_WORKER = 4 * 2**30
+_BYTES_PER_WORKER = 3 * 2**30
 _contest = None  # a worker's own
 
 
 def _worker_count(device):
     if device == "cpu":
         return 1
-    return min(os.cpu_count(), max(1, torch.cuda.get_device_properties().total_memory // _BYTES_PER_WORKER))
+    return min(
+        os.cpu_count() * 3 // 2, max(1, torch.cuda.get_device_properties().total_memory // _BYTES_PER_WORKER)
+    )
 
 
 def _start_worker():

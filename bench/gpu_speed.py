@@ -58,12 +58,15 @@ class Contest:
         self.ours["ours Triton only"] = _forced(self.ours["ours"])
 
     def compile_ours(self):
-        for last in layouts(self.case).values():
-            problem = self.case.problem(self.dtype, torch.empty(0, device=self.device).device, last)
-            for stage in STAGES * (self.device == "cuda"):
-                tuned.compile_ahead(
-                    list(tuned.forms(problem, stage, dot_precision(problem), True).values()), stage
-                )
+        """Also loads the libraries behind every form, on a batch that nothing times."""
+        few = self.case.but("few", batch=3)
+        for last in layouts(few).values():
+            problem = few.problem(self.dtype, torch.empty(0, device=self.device).device, last)
+            for stage in STAGES:
+                for plan in tuned.forms(problem, stage, dot_precision(problem), False).values():
+                    getattr(plan, stage)(*stopwatch.operands(problem, stage))
+        for step in contenders(few, self.dtype, self.device)[1].values():
+            step()
 
     def tune(self):
         """First eager calls, in which we and cuDNN pick algorithms. Needs an idle GPU."""

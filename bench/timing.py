@@ -5,7 +5,7 @@ import time
 
 import torch
 
-ROUNDS = {"cpu": 7, "cuda": 13}
+ROUNDS = {"cpu": 7, "cuda": 9}
 # A rival this many times slower than the best in a first look is not timed further.
 HOPELESS = 2.0
 

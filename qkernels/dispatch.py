@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 
 from . import backends, ops, reference
 from .arguments import Options, describe, normalised, wrong_axes
-from .backends.base import Plan, channel_sums
+from .backends.base import Plan
 
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 _MOST_PLANS = 4096
@@ -59,7 +59,7 @@ class QuaternionConvolution(torch.autograd.Function):
             return *plan.backward(x, weight, dy, needs), None, None
         dw = plan.weight_grad(dy, x, False)[0] if needs[1] else None
         dx = plan.forward(dy, weight, None) if needs[0] else None
-        return dx, dw, channel_sums(dy) if needs[2] else None, None, None
+        return dx, dw, plan.channel_sums(dy) if needs[2] else None, None, None
 
 
 # Function.apply only adds support for functorch, which never comes this way.

@@ -38,11 +38,15 @@ class Plan(ABC):
     def weight_grad(self, x: Tensor, dy: Tensor, with_bias: bool) -> tuple[Tensor, Tensor | None]:
         """The weight's gradient and, if asked for, the bias's."""
 
+    def channel_sums(self, tensor: Tensor) -> Tensor:
+        """A bias's gradient, where `weight_grad` does not give it."""
+        return channel_sums(tensor)
+
     def backward(self, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
         """The gradients of input, weight and bias that `needs` asks for."""
         # The weight's scratch is gone before the input's gradient is allocated.
         if needs[1]:
             dw, db = self.weight_grad(x, dy, needs[2])
         else:
-            dw, db = None, channel_sums(dy) if needs[2] else None
+            dw, db = None, self.channel_sums(dy) if needs[2] else None
         return self.input_grad(dy, weight, None) if needs[0] else None, dw, db

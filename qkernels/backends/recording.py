@@ -45,6 +45,9 @@ class RecordingPlan(Plan):
     def form(self, stage: str) -> str:
         return self.inner.form(stage)
 
+    def channel_sums(self, tensor: Tensor) -> Tensor:
+        return self.inner.channel_sums(tensor)
+
     def _note(self, stage: str) -> None:
         backend, _, form = self.form(stage).partition(" ")
         for log in list(logs.values()):

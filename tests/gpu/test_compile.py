@@ -11,9 +11,10 @@ pytest.importorskip("triton")
 from bench.kernel_resources import main_kernels, resources
 from qkernels.backends.gpu import tiles
 from qkernels.backends.gpu.cards import A100, H100, L4
+from qkernels.backends.gpu.channels import lower_mix, lower_sums
 from qkernels.backends.gpu.kernel_plan import STAGES, KernelPlan
 from qkernels.backends.gpu.launch import INTERPRETED
-from qkernels.backends.gpu.mixing import lower_mix
+from qkernels.backends.gpu.lowering import Layout
 from qkernels.products import SEPARABLE
 
 from ..shapes import AWKWARD, QCNN_LAYERS, Case
@@ -27,7 +28,7 @@ _ARITHMETIC = [
     (torch.float16, "ieee"),
     (torch.float32, "tf32x3"),
 ]
-# Each tile meets every card in one arithmetic, in turn. This variable asks for all four, and four times the time.
+# Each tile meets every card in one arithmetic, in turn. This variable asks for all four.
 _EXHAUSTIVE = bool(os.environ.get("QKERNELS_TEST_EXHAUSTIVE"))
 _TURNS = cycle(_ARITHMETIC)
 
@@ -58,7 +59,7 @@ _UNUSUAL = [
 
 @pytest.mark.parametrize(
     ("case", "arithmetic"),
-    zip([*_UNUSUAL, Case("wide", 2**13, 16, 16, (128, 128))], cycle(_ARITHMETIC[::-1])),
+    list(zip([*_UNUSUAL, Case("wide", 2**13, 16, 16, (128, 128))], cycle(_ARITHMETIC[::-1]))),
     ids=str,
 )
 def test_unusual_calls_compile(case, arithmetic):
@@ -71,7 +72,9 @@ def test_unusual_calls_compile(case, arithmetic):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_the_mix_compiles(channels_last):
+def test_the_channel_kernels_compile(channels_last):
+    dy = QCNN_LAYERS[1].but("one", batch=1).tensors(channels_last=channels_last)[3]
+    assert_fits([lower_sums(Layout.of(dy), torch.bfloat16)[0]], L4)
     assert_fits([lower_mix(SEPARABLE.output_mix, (2, 100, 8, 8), channels_last, True, torch.bfloat16)], L4)
 
 

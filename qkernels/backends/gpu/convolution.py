@@ -55,11 +55,14 @@ def _store(
         values += tl.load(bias + channel, column < OP.channels).to(tl.float32)[:, None]
     values = values.to(result.dtype.element_ty)
     if OP.along_pixels:
-        offset = (channel * area)[:, None] + (pixel // area * area * S.outputs + pixel % area)[None, :]
-        valid = (column < OP.channels)[:, None] & (pixel // OP.run * OP.run < end)[None, :]
+        by_channel, by_pixel = channel * area, pixel // area * area * S.outputs + pixel % area
+        inside = pixel // OP.run * OP.run < end  # one mask per run
     else:
-        offset = (pixel * S.outputs)[:, None] + channel[None, :]
-        valid = (pixel < end)[:, None] & (column < OP.channels)[None, :]
+        by_channel, by_pixel, inside = channel, pixel * S.outputs, pixel < end
+    if OP.pixels_last:
+        offset, valid = by_channel[:, None] + by_pixel, (column < OP.channels)[:, None] & inside
+    else:
+        offset, valid = by_pixel[:, None] + by_channel, inside[:, None] & (column < OP.channels)
         values = tl.trans(values)
     offset = tl.max_contiguous(tl.multiple_of(offset, (1, OP.run)), (1, OP.run))
     tl.store(result + offset, values, valid)

@@ -13,7 +13,7 @@ _AT_ONCE = tl.constexpr(1024)  # partial sums that a program reads in one step
 
 
 @triton.jit
-def _sum_bias(
+def sum_channels(
     dy: tl.tuple,
     biases: tl.tensor,
     start: tl.tensor,
@@ -108,7 +108,7 @@ def correlate(
     inputs, gradients = (x, x_view, anchors, end, group), (dy, dy_view, anchors, end, group)
     if S.has_bias:
         biases = partial + S.weight_size + sibling * S.outputs
-        _sum_bias(gradients, biases, start + sibling * T.pixels, steps, first_column, S)
+        sum_channels(gradients, biases, start + sibling * T.pixels, steps, first_column, S)
     first_row = sibling // S.shares * T.rows
     for share in tl.static_range(S.shares):
         if sibling % S.shares == share:

@@ -122,19 +122,18 @@ def fetch(
             parts = parts + (tl.trans(window(lanes, part * PART % RUN, RUN)),)
     else:
         # Every element is located by the start of its run, so that the compiler sees one mask per run.
-        lane = tl.arange(0, PIXELS if OP.along_pixels else ROWS)[None, :]
-        if OP.along_pixels:
+        lane = tl.arange(0, PIXELS if OP.pixels_last else ROWS)[None, :]
+        if OP.pixels_last:
             pixel, row = first_pixel + lane // RUN * RUN, first_row + tl.arange(0, ROWS)[:, None]
         else:
             pixel, row = first_pixel + tl.arange(0, PIXELS)[:, None], first_row + lane // RUN * RUN
         offset, valid, _, _ = _locate(source, pixel, row, OP)
         offset = tl.multiple_of(tl.where(valid, offset, 0), (RUN, RUN)) + lane % RUN
         for part in tl.static_range(OP.mix.columns):
-            if OP.along_pixels:
-                tile = tl.load(pointer + part * part_stride + offset, valid, other=0.0)
-            else:
-                tile = tl.trans(tl.load(pointer + part * PART + offset, valid, other=0.0))
-            parts = parts + (tile,)
+            tile = tl.load(
+                pointer + part * (part_stride if OP.along_pixels else PART) + offset, valid, other=0.0
+            )
+            parts = parts + (tile if OP.pixels_last else tl.trans(tile),)
     return parts + before + after
 
 

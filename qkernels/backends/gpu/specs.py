@@ -70,9 +70,14 @@ class Operand:
         return self.padded != self.channels
 
     @property
+    def pixels_last(self) -> bool:
+        """Triton spreads a warp along a block's runs or, where it has none, along its first axis."""
+        return self.along_pixels == (self.run > 1)
+
+    @property
     def reworked(self) -> bool:
         """Whether tiles pass through registers on their way to the tensor cores."""
-        return self.halo > 0 or self.realigned or not is_identity(self.mix.entries)
+        return self.halo > 0 or self.run == 1 or self.realigned or not is_identity(self.mix.entries)
 
     @property
     def rows(self) -> int:
@@ -98,8 +103,8 @@ class Tile:
 
     def __str__(self) -> str:
         flags = [name for name in ("folded", "flipped", "apart") if getattr(self, name)]
-        size = f"{self.pixels}×{self.rows}×{self.columns} warps={self.warps} stages={self.stages} waves={self.waves}"
-        return " ".join([size, *flags])
+        counts = [f"{name}={getattr(self, name)}" for name in ("warps", "stages", "waves")]
+        return " ".join([f"{self.pixels}×{self.rows}×{self.columns}", *counts, *flags])
 
 
 @dataclass(frozen=True)

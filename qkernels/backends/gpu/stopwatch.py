@@ -17,6 +17,7 @@ _FULL_LOAD = 2**25  # elements of input and output that keep any card busy
 _CALLS = 3
 _ROUNDS = 3
 _CYCLES_PER_SECOND = 2e9
+_AROUND_A_PASS = 50e-6  # the host's seconds in the module, the dispatch and autograd, per pass
 
 
 class Timing(NamedTuple):
@@ -29,7 +30,7 @@ class Timing(NamedTuple):
     def cost(self, batch: int) -> float:
         # Host and GPU overlap. Of two forms that the host bounds alike, the one that frees the GPU wins.
         gpu = self.first_sample + (batch - 1) * self.further_sample
-        return max(self.host, gpu) + gpu / 10
+        return max(self.host + _AROUND_A_PASS, gpu) + gpu / 10
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -93,6 +94,6 @@ def time_forms(
                 seconds.setdefault(name, []).append(host_and_gpu_seconds(call))
     timings = {}
     for name, found in seconds.items():
-        (host, one), (_, every) = found[0], found[-1]
+        host, one, every = max(host for host, _ in found), found[0][1], found[-1][1]
         timings[name] = Timing(host, one, max(every - one, 0) / (full - 1) if full > 1 else one)
     return timings

@@ -11,13 +11,14 @@ from math import prod
 from triton import cdiv, next_power_of_2
 
 from ...problem import Problem
+from ..stock import is_identity
 from .cards import Card
 from .specs import Operand, Spec, Tile
 
 # Folding takes four times the arithmetic. Tensor cores hide that up to about this many channels a part.
 _WIDEST_FOLDED = 128
 _ACCUMULATORS = 128  # per thread, of its 255 registers
-_LOADS = 16  # per thread and input tile: each holds an address and a mask
+_LOADS = 32  # per thread and step: each holds an address and a mask
 _SMALLEST = 16  # side of a matrix instruction
 
 
@@ -44,9 +45,8 @@ def _forward(p: Problem, rows: int) -> Tile:
     # The output mix needs four sums at once, which leaves registers for 64 pixels × 64 channels.
     columns = _cover(p.group_outputs, 64)
     if not _reads_channel_runs(p):
-        return Tile(
-            64, _step(rows, 64), columns, 4, 3 if columns < 64 else 2, flipped=columns < 64, apart=True
-        )
+        step = _step(rows, 64 if _reads_pixel_runs(p) or columns < 64 else 32)
+        return Tile(64, step, columns, 4, 3 if columns < 64 else 2, flipped=columns < 64, apart=True)
     if p.group_outputs > 64:
         return Tile(64, _step(rows, 64), 128, 8, 2)
     return Tile(128 if columns == 16 else 64, _step(rows, 64), columns, 4, 3, flipped=True, apart=True)
@@ -55,13 +55,11 @@ def _forward(p: Problem, rows: int) -> Tile:
 def _input_grad(p: Problem, rows: int) -> Tile:
     columns = _cover(p.group_inputs, 64)
     if not _reads_pixel_runs(p):
-        return Tile(
-            64, _step(rows, 64 if _reads_channel_runs(p) else 16), columns, 4, 2, flipped=True, apart=True
-        )
+        return Tile(64, _step(rows, 64), columns, 4, 2, flipped=True, apart=True)
     if columns < 64:  # all four parts in one program, so that the gradient is read and mixed once
         return Tile(128 if columns == 16 else 64, _step(rows, columns), columns, 4, 2, flipped=True)
     # A long reduction repays the larger tile; a short one needs more programs in flight.
-    return Tile(256 if rows > 128 else 128, 16, 64, 4, 2, apart=True)
+    return Tile(256 if rows > 128 and p.dtype.itemsize == 2 else 128, 16, 64, 4, 2, apart=True)
 
 
 def _weight_grad(p: Problem, rows: int) -> Tile:
@@ -103,10 +101,10 @@ def candidates(p: Problem, stage: str, precision: str) -> list[Tile]:
         return [folded]
     rule = {"forward": _forward, "input_grad": _input_grad, "weight_grad": _weight_grad}[stage]
     mixed = rule(p, taps * reduced)
-    if _reads_pixel_runs(p) or precision == "tf32x3" or min(reduced, kept) > _WIDEST_FOLDED:
+    if not _reads_channel_runs(p) or precision == "tf32x3" or min(reduced, kept) > _WIDEST_FOLDED:
         return [mixed, folded] if max(reduced, kept) <= 8 else [mixed]
     # Channels-last parts of an odd width must be cut out of their runs; folded, whole pixels are aligned.
-    return [folded, mixed] if _reads_channel_runs(p) and (reduced % 4 or kept % 4) else [mixed, folded]
+    return [folded, mixed] if reduced % 4 or kept % 4 else [mixed, folded]
 
 
 def suits_kernels(p: Problem) -> bool:
@@ -122,7 +120,7 @@ def _shared_memory(spec: Spec, stage: str, itemsize: int) -> int:
     def copies(operand: Operand | None) -> int:
         """Of an operand's tile: those in flight, and those between registers and tensor cores."""
         direct = operand is None or not operand.reworked
-        through_registers = not direct or itemsize == 4 or (operand is not None and operand.run == 1)
+        through_registers = not direct or itemsize == 4
         return direct * t.stages + through_registers * (2 if spec.precision == "tf32x3" else 1)
 
     inputs = t.rows * t.pixels * spec.source.shifts * copies(spec.source)
@@ -136,23 +134,35 @@ def _shared_memory(spec: Spec, stage: str, itemsize: int) -> int:
     return max(itemsize * spec.together * (inputs + others), rest)
 
 
+def _loads(spec: Spec, operand: Operand, side: int) -> int:
+    """Load instructions of one step, over all threads. A mix reads every part."""
+    parts = spec.together if is_identity(operand.mix.entries) else operand.mix.columns
+    per_run = 3 if operand.halo > 1 else 2 if operand.realigned else 1
+    return parts * per_run * side * spec.tile.pixels // operand.run
+
+
 def shrunk(spec: Spec, stage: str, itemsize: int, card: Card) -> Tile | None:
     """The next smaller tile, or None if this one fits the card's registers and shared memory."""
-    t = spec.tile
+    t, threads = spec.tile, 32 * spec.tile.warps
+    loads = _loads(spec, spec.source, t.rows)
     if stage == "weight_grad":
         sums, reduction, length = spec.together * spec.shifts * t.rows * t.columns, "pixels", "rows"
+        loads += _loads(spec, spec.other, t.columns)
     else:
         sums, reduction, length = spec.rank // spec.shares * t.pixels * t.columns, "rows", "pixels"
-    loads = t.rows * t.pixels // spec.source.run
     room = card.shared_memory // (2 if itemsize == 4 else 1)  # float32 tiles leave room for a second program
-    # Three products for one need their own sums.
-    if sums * (2 if spec.precision == "tf32x3" else 1) > _ACCUMULATORS * 32 * t.warps:
-        limits = {length: 16 * t.warps, "columns": _SMALLEST}
-    elif loads > _LOADS * 32 * t.warps or _shared_memory(spec, stage, itemsize) > room:
-        limits = {reduction: _SMALLEST, length: 16 * t.warps, "columns": _SMALLEST}
+
+    least = {reduction: _SMALLEST, length: 16 * t.warps, "columns": _SMALLEST}
+    if sums * (2 if spec.precision == "tf32x3" else 1) > _ACCUMULATORS * threads:  # TF32x3 needs second sums
+        sides = [length, "columns"]
+    elif _shared_memory(spec, stage, itemsize) > room:
+        sides = [reduction, length, "columns"]
+    elif loads > _LOADS * threads:
+        sides = [reduction, "columns" if stage == "weight_grad" else length]
+        least[reduction] = 32 if stage == "weight_grad" else _SMALLEST
     else:
         return None
-    for side, least in limits.items():
-        if getattr(t, side) > least:
-            return replace(t, **{side: getattr(t, side) // 2})
+    for side in sides:
+        if getattr(t, side) > least[side]:
+            return replace(t, **{side: getattr(t, side) // 2})  # type: ignore[arg-type]
     return None if t.apart or spec.rank == 1 else replace(t, apart=True)

@@ -10,13 +10,15 @@ from torch._C import _get_cudnn_deterministic, _get_deterministic_algorithms
 
 from ...problem import Problem
 from ..base import Gradients, Plan
-from ..stock import DensePlan, StockPlan
+from ..stock import StockPlan
 from . import stopwatch, tiles, timings_cache
 from .cards import Card
+from .channels import ChannelKernels
+from .fallbacks import AssistedDense, AssistedGrouped
 from .kernel_plan import KernelPlan, dot_precision
 from .launch import INTERPRETED
-from .mixing import MixingPlan
 
+_MARGIN = 1.05  # by which cuDNN must win, since it takes more memory
 _tuning = threading.Lock()  # two at once would spoil each other's timings
 
 
@@ -26,9 +28,9 @@ def forms(problem: Problem, stage: str, precision: str, only_triton: bool) -> di
     plans: list[Plan] = [KernelPlan(problem, tile, precision) for tile in candidates]
     if not only_triton:
         if problem.groups == 1 or problem.product.rank > problem.product.parts:
-            plans.append(DensePlan(problem))
+            plans.append(AssistedDense(problem))
         if problem.kernel and problem.product.rank == problem.product.parts:
-            plans.append(MixingPlan(problem))
+            plans.append(AssistedGrouped(problem))
     return {plan.form(stage): plan for plan in plans}
 
 
@@ -44,7 +46,7 @@ def compile_ahead(plans: list[Plan], stage: str) -> None:
 class TunedPlan(Plan):
     def __init__(self, problem: Problem, only_triton: bool) -> None:
         super().__init__(problem)
-        self.only_triton = only_triton
+        self.only_triton, self._channels = only_triton, ChannelKernels(problem)
         self._chosen: dict[tuple[str, str, bool], Plan] = {}
 
     def _by_rule(self, options: dict[str, Plan]) -> Plan:
@@ -63,7 +65,12 @@ class TunedPlan(Plan):
                 except torch.OutOfMemoryError:
                     return self._by_rule(options)
                 timings_cache.store(key, timings)
-        return options[min(options, key=lambda name: timings[name].cost(self.problem.input_shape[0]))]
+        costs = {name: timings[name].cost(self.problem.input_shape[0]) for name in options}
+        return options[
+            min(
+                costs, key=lambda name: costs[name] * (_MARGIN if isinstance(options[name], StockPlan) else 1)
+            )
+        ]
 
     def _choose(self, stage: str) -> Plan:
         precision = dot_precision(self.problem)
@@ -76,6 +83,9 @@ class TunedPlan(Plan):
         untimed = fixed or len(options) == 1
         plan = self._by_rule(options) if untimed else self._by_timing(stage, precision, options)
         return self._chosen.setdefault((stage, precision, fixed), plan)
+
+    def channel_sums(self, tensor: Tensor) -> Tensor:
+        return self._channels.sums(tensor)
 
     def form(self, stage: str) -> str:
         return self._choose(stage).form(stage)

@@ -1,0 +1,46 @@
+"""cuDNN's forms, with the work around the convolution done by our one-pass kernels.
+
+PyTorch's own bias pass and bias gradient can each take as long as the convolution.
+"""
+
+from torch import Tensor
+
+from ...problem import Problem
+from ...products import REAL, Matrix
+from ..base import Gradients
+from ..stock import DensePlan, GroupedPlan, StockPlan
+from .channels import ChannelKernels
+
+_FEW = 2**20  # elements below which an extra launch costs more than a slow pass
+
+
+class _Assisted(StockPlan):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.channels = ChannelKernels(problem)
+
+    def _biased(self, result: Tensor, bias: Tensor | None) -> Tensor:
+        return result if bias is None else self.channels.mix(REAL.input_mix, result, bias, in_place=True)
+
+    def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return self._biased(super().input_grad(dy, weight, None), bias)
+
+    def backward(self, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
+        if not needs[2] or dy.numel() < _FEW:
+            return super().backward(x, weight, dy, needs)
+        dx, dw, _ = super().backward(x, weight, dy, (*needs[:2], False))
+        return dx, dw, self.channels.sums(dy)
+
+
+class AssistedDense(_Assisted, DensePlan):
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not self.problem.kernel:  # cuBLAS adds the bias in its epilogue
+            return super().forward(x, weight, bias)
+        return self._biased(super().forward(x, weight, None), bias)
+
+
+class AssistedGrouped(_Assisted, GroupedPlan):
+    """For products that mix only activations, with as many real convolutions as parts."""
+
+    def mix(self, matrix: Matrix, tensor: Tensor, bias: Tensor | None = None, axis: int = 1) -> Tensor:
+        return self.channels.mix(matrix, tensor, bias)
