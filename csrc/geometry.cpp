@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 #include <tuple>
 
 namespace qk {
@@ -95,42 +96,76 @@ void Window::cover(const Axes& size, const Axes& strides) {
   place(size, strides, {}, size, dense_pitch(size));
 }
 
-Box::Box(const Convolution& conv, const Tiling& tiling, Index lanes)
+Box::Box(const Convolution& conv, const Tiling& tiling, Index lanes, bool gradient)
     : conv_(conv),
       items_(conv),
-      full_(tiling.box),
+      tiling_(tiling),
       unit_(tiling.winograd ? Axes{1, 1, TILE, TILE} : Axes{1, 1, 1, 1}),
-      winograd_(tiling.winograd),
-      lanes_(lanes) {
-  const Axes sources = source_extent(conv, full_);
+      lanes_(lanes),
+      gradient_(gradient) {
+  const Axes sources = source_extent(conv, tiling_.box);
   source_pitch = dense_pitch(sources), source_slots = volume(sources) | 1;
-  result_pitch = dense_pitch(full_), result_slots = volume(full_) | 1;
+  result_pitch = dense_pitch(tiling_.box), result_slots = volume(tiling_.box) | 1;
 
   // The transforms take over the taps of height and width. Those of depth stay, as further channels.
-  if (winograd_) {
+  if (tiling.winograd) {
     items_.kernel[2] = items_.kernel[3] = 1;
     const Axes gaps = each_axis([&](int i) { return std::abs(conv.step[i]) * source_pitch[i]; });
     list_grid(reach_, conv.kernel, gaps, {});
+    // Where there is room, the tiles start one pixel early, so that both ends have points to drop.
+    for (int i : {2, 3}) lead_[i] = tiling_.box[i] >= conv.result_size[i] + 2 && conv.result_size[i] > TILE;
   }
-  const Axes results = ceil_div(full_, unit_), items = source_extent(items_, results);
+  const Axes results = ceil_div(tiling_.box, unit_), items = source_extent(items_, results);
   source_item_pitch_ = dense_pitch(items), source_items = volume(items) | 1;
   result_item_pitch_ = dense_pitch(results), result_items = volume(results) | 1;
-  for_each_position(conv.up, [&](const Axes& start) {
-    list_taps(phases.emplace_back(Phase{start, {}, {}}));
-  });
 }
 
 Index Box::count(const Convolution& conv, const Tiling& tiling) {
   return volume(ceil_div(conv.result_size, tiling.box));
 }
 
-void Box::list_taps(Phase& phase) const {
+// A spread source gives one span for each phase of the stride. Trimming cuts spans where taps leave the
+// image, so that no product reads padding; a weight gradient needs each tap in one product only.
+std::vector<Box::Span> Box::spans_along(int axis, Index origin, Index extent) const {
+  const Convolution& c = items_;
+  const Index taps = c.kernel[axis], up = c.up[axis], down = c.down[axis];
+  std::vector<Span> spans;
+  if (!tiling_.trim) {
+    for (Index first = 0; first < std::min(up, extent); ++first)
+      spans.push_back({first, qk::ceil_div(extent - first, up), 0, taps});
+    return spans;
+  }
+
+  std::vector<Index> cuts{0, extent};
+  for (Index tap = 0; tap < taps; ++tap) {
+    const Index start = origin * down + c.shift[axis] + tap * c.step[axis];
+    const Index first = std::clamp<Index>(qk::ceil_div(-start, down), 0, extent);
+    const Index end = std::clamp(qk::ceil_div(c.source_size[axis] - start, down), first, extent);
+    spans.push_back({first, end - first, tap, 1});
+    cuts.insert(cuts.end(), {first, end});
+  }
+  if (gradient_) return spans;
+
+  std::sort(cuts.begin(), cuts.end());
+  std::vector<Span> pieces;
+  for (std::size_t i = 1; i < cuts.size(); ++i) {
+    Span piece{cuts[i - 1], cuts[i] - cuts[i - 1], 0, 0};
+    for (const Span& tap : spans)
+      if (tap.first <= piece.first && piece.first < tap.first + tap.count && piece.tap_count++ == 0)
+        piece.first_tap = tap.first_tap;
+    if (piece.count) pieces.push_back(piece);
+  }
+  return pieces;
+}
+
+Table Box::list_taps(const Axes& first_result, const Axes& first_tap, const Axes& tap_count) const {
   const Convolution& c = items_;
   Table taps;
-  for_each_position(c.kernel, [&](const Axes& tap) {
+  for_each_position(tap_count, [&](const Axes& at) {
+    const Axes tap = each_axis([&](int i) { return first_tap[i] + at[i]; });
     Index item = 0;
     for (int i = 0; i < 4; ++i) {
-      const Index spread = phase.start[i] * c.down[i] + c.shift[i] + tap[i] * c.step[i];
+      const Index spread = first_result[i] * c.down[i] + c.shift[i] + tap[i] * c.step[i];
       if (spread % c.up[i]) return;
       item += (spread / c.up[i] - first_source(c, i)) * source_item_pitch_[i];
     }
@@ -138,36 +173,70 @@ void Box::list_taps(Phase& phase) const {
   });
 
   const Index parts = c.parts(), filter = volume(c.kernel) * lanes_;
-  phase.taps.resize(c.sources * taps.size());
-  Pair* next = phase.taps.data();
+  Table all(c.sources * taps.size());
+  Pair* next = all.data();
   for (Index channel = 0, plane = 0; channel < c.sources; plane += source_items * lanes_)
     for (Index lane = 0; lane < lanes_ && channel < c.sources; lane += parts, ++channel)
       for (const Pair tap : taps) *next++ = pair(plane + lane + tap.first, channel * filter + tap.second);
+  return all;
 }
 
-void Box::list_items(const Axes& extent) {
-  const Axes results = ceil_div(extent, unit_), floats = each_axis([&](int) { return lanes_; });
+void Box::list_products() {
+  const Axes floats = each_axis([&](int) { return lanes_; });
   const Axes from = times(source_item_pitch_, floats), to = times(result_item_pitch_, floats);
-  for (Phase& phase : phases) {
-    const Axes count =
-        each_axis([&](int i) { return qk::ceil_div(results[i] - phase.start[i], conv_.up[i]); });
-    list_grid(phase.items, count, times(from, conv_.down), times(to, conv_.up), dot(phase.start, to));
+  products.clear();
+  for_each_position(each_axis([&](int i) { return Index(spans_[i].size()); }), [&](const Axes& at) {
+    const auto of = [&](Index Span::*field) {
+      return each_axis([&](int i) { return spans_[i][at[i]].*field; });
+    };
+    const Axes first = of(&Span::first);
+    Product product{{}, list_taps(first, of(&Span::first_tap), of(&Span::tap_count)), {0}};
+    list_grid(product.items, of(&Span::count), times(from, conv_.down), times(to, conv_.up), dot(first, to));
+    products.push_back(std::move(product));
+  });
+}
+
+void Box::list_tiles(const Axes& extent) {
+  const Axes tiles = ceil_div(extent, unit_);
+  list_grid(source_tiles, source_extent(items_, tiles), times(source_pitch, unit_), source_item_pitch_);
+  list_grid(result_tiles, tiles, times(result_pitch, unit_), result_item_pitch_);
+  list_grid(corners_, extent, source_pitch, result_pitch);
+}
+
+// On each axis, the first point serves only a tile's first result, and the last only its last. A tile that
+// hangs over the image's edge needs no product there: 7×7 takes 121 products, not 144.
+void Box::drop_unused_points(const Axes& extent) {
+  const Axes tiles = ceil_div(extent, unit_);
+  const auto users = [&](int axis, int point) {
+    return std::pair<Index, Index>(point == 0 && lead_[axis],
+                                   tiles[axis] - (point == PATCH - 1 && extent[axis] % TILE));
+  };
+  std::map<decltype(std::pair(users(2, 0), users(3, 0))), std::vector<int>> points;
+  for (int point = 0; point < PATCH * PATCH; ++point)
+    points[{users(2, point / PATCH), users(3, point % PATCH)}].push_back(point);
+
+  const Product all = std::move(products[0]);
+  products.clear();
+  for (auto& [ranges, same] : points) {
+    const auto rows = ranges.first, columns = ranges.second;
+    Table items;
+    const Pair* item = all.items.data();
+    for_each_position(tiles, [&](const Axes& at) {
+      if (rows.first <= at[2] && at[2] < rows.second && columns.first <= at[3] && at[3] < columns.second)
+        items.push_back(*item);
+      ++item;
+    });
+    products.push_back({std::move(items), all.taps, std::move(same)});
   }
-  if (winograd_) {
-    list_grid(source_tiles, source_extent(items_, results), times(source_pitch, unit_), source_item_pitch_);
-    list_grid(result_tiles, results, times(result_pitch, unit_), result_item_pitch_);
-    list_grid(corners_, extent, times(source_pitch, conv_.down), result_pitch);
-  }
-  listed_ = extent;
 }
 
 Axes Box::origin_of(Index index) const {
-  const Axes grid = ceil_div(conv_.result_size, full_), pitch = dense_pitch(grid);
-  return each_axis([&](int i) { return index / pitch[i] % grid[i] * full_[i]; });
+  const Axes grid = ceil_div(conv_.result_size, tiling_.box), pitch = dense_pitch(grid);
+  return each_axis([&](int i) { return index / pitch[i] % grid[i] * tiling_.box[i] - lead_[i]; });
 }
 
 Axes Box::extent_at(const Axes& origin) const {
-  return each_axis([&](int i) { return std::min(full_[i], conv_.result_size[i] - origin[i]); });
+  return each_axis([&](int i) { return std::min(tiling_.box[i], conv_.result_size[i] - origin[i]); });
 }
 
 void Box::locate(Index index, const Axes& source_strides, Window& window) const {
@@ -179,8 +248,15 @@ void Box::locate(Index index, const Axes& source_strides, Window& window) const 
 
 void Box::move_to(Index index, const Axes& source_strides, const Axes& result_strides) {
   const Axes origin = origin_of(index), extent = extent_at(origin);
-  if (extent != listed_) list_items(extent);
+  Spans spans;
+  for (int i = 0; i < 4; ++i) spans[i] = spans_along(i, origin[i], qk::ceil_div(extent[i], unit_[i]));
+  if (extent != extent_ || spans != spans_) {
+    extent_ = extent, spans_ = std::move(spans);
+    list_products();
+    if (tiling_.winograd) list_tiles(extent), drop_unused_points(extent);
+  }
   locate(index, source_strides, source);
+  if (tiling_.trim) source.outside.clear();
   result.place(conv_.result_size, result_strides, origin, round_up(extent, unit_), result_pitch);
 }
 

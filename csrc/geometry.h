@@ -27,18 +27,17 @@ struct Window {
   void cover(const Axes& size, const Axes& strides);
 };
 
-// The results that use the same taps: all of them, unless the convolution spreads its source out.
-// An item is what the matrix products see: a pixel, or a tile under Winograd. Offsets count floats.
-struct Phase {
-  Axes start;
-  Table items;  // (offset in the source, offset in the result)
-  Table taps;   // (offset in the source, offset in the filter), for each source channel and tap
+// A matrix product, repeated at each of `points`. An item is a pixel, or a tile under Winograd.
+struct Product {
+  Table items;  // floats to each item in (the sources, the results)
+  Table taps;   // floats to each source channel's taps in (the sources, the filters)
+  std::vector<int> points;
 };
 
 // One box of results at a time, with the sources that it reads.
 class Box {
  public:
-  Box(const Convolution& conv, const Tiling& tiling, Index lanes);
+  Box(const Convolution& conv, const Tiling& tiling, Index lanes, bool gradient);
   static Index count(const Convolution& conv, const Tiling& tiling);
   // Only where a box's sources lie.
   void locate(Index index, const Axes& source_strides, Window& window) const;
@@ -51,21 +50,36 @@ class Box {
   Index source_slots, result_slots;
   Index source_items, result_items;  // odd, which spreads the planes over the cache's sets
   Window source, result;
-  std::vector<Phase> phases;
+  std::vector<Product> products;
   Table source_tiles, result_tiles;  // (slot of the corner, item)
 
  private:
+  // On one axis, results that use the same taps: `count` of them from `first`, `up` apart.
+  struct Span {
+    Index first, count, first_tap, tap_count;
+    bool operator==(const Span& o) const {
+      return first == o.first && count == o.count && first_tap == o.first_tap && tap_count == o.tap_count;
+    }
+  };
+  using Spans = std::array<std::vector<Span>, 4>;
+
   Axes origin_of(Index index) const;
   Axes extent_at(const Axes& origin) const;
-  void list_taps(Phase& phase) const;
-  void list_items(const Axes& extent);
+  std::vector<Span> spans_along(int axis, Index origin, Index extent) const;
+  Table list_taps(const Axes& first_result, const Axes& first_tap, const Axes& tap_count) const;
+  void list_products();
+  void list_tiles(const Axes& extent);
+  void drop_unused_points(const Axes& extent);
 
   const Convolution& conv_;
   Convolution items_;  // what is left of the convolution between items
-  const Axes full_, unit_;
-  const bool winograd_;
+  const Tiling& tiling_;
+  const Axes unit_;
   const Index lanes_;
-  Axes source_item_pitch_, result_item_pitch_, listed_{};
+  const bool gradient_;
+  Axes source_item_pitch_, result_item_pitch_, lead_{};
+  Axes extent_{};  // the tables are rebuilt only when this or the spans change
+  Spans spans_;
   Table corners_, reach_;  // source slots: the first that each result reads, and the rest from there
   std::vector<std::uint8_t> is_zero_;
   std::vector<std::int32_t> silent_;

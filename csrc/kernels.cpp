@@ -20,10 +20,12 @@ void convolve(const Pass<PARTS>& p, Bias bias) {
 
   in_parallel(t.threads, t.splits * per_split, [&](Jobs& jobs) {
     Scratch scratch;
-    Workspace<PARTS> work(p, scratch);
+    Workspace<PARTS> work(p, scratch, false);
     const FilterPacker<PARTS> packer(p, scratch);
-    const Planes filters = filter_planes(scratch, p.boxes > 1 ? groups * p.split_vectors : p.chunk_vectors,
-                                         p.sheets, p.points, p.filter_items);
+    // If a thread can expect only one box, each chunk's weights take the last one's place in the cache.
+    const bool keep = p.boxes > 1 && t.splits * per_split > t.threads;
+    const Planes filters = filter_planes(scratch, keep ? groups * p.split_vectors : p.chunk_vectors, p.sheets,
+                                         p.points, p.filter_items);
     std::vector<Index> packed_split(groups, -1);
 
     while (const auto job = jobs.next()) {
@@ -32,13 +34,11 @@ void convolve(const Pass<PARTS>& p, Bias bias) {
       work.move_to(box, group);
       if (t.prefetch && !t.stream) work.expect_results(vectors);
       if (t.prefetch) work.expect_sources((*job + 1) % per_split / groups, (group + 1) % groups);
-      work.load_sources(true);
+      work.load_sources();
       for (Index i = chunks.begin; i < chunks.end; ++i) {
-        // With one box, packed weights are used once, and the next chunk takes their place.
         const Range chunk = p.chunk(i);
-        const Planes filter =
-            filters.from(p.boxes > 1 ? group * p.split_vectors + chunk.begin - vectors.begin : 0);
-        if (packed_split[group] != split) packer.pack(group, chunk, filter);
+        const Planes filter = filters.from(keep ? group * p.split_vectors + chunk.begin - vectors.begin : 0);
+        if (!keep || packed_split[group] != split) packer.pack(group, chunk, filter);
         work.convolve(chunk, filter);
         work.store_results(chunk, &biases[group * p.vectors + chunk.begin]);
       }
@@ -81,7 +81,7 @@ void weight_gradient(const Pass<PARTS>& p, Bias bias) {
 
   in_parallel(t.threads, t.slabs * groups * t.splits, [&](Jobs& jobs) {
     Scratch scratch;
-    Workspace<PARTS> work(p, scratch);
+    Workspace<PARTS> work(p, scratch, true);
     // With one box in a slab, a chunk's sums are finished at once, and the next chunk takes their place.
     const bool keep = p.boxes > t.slabs;
     const Planes all_sums =
@@ -98,7 +98,7 @@ void weight_gradient(const Pass<PARTS>& p, Bias bias) {
         work.move_to(boxes.begin + n, group);
         if (t.prefetch) work.expect_results(vectors);
         if (t.prefetch && n + 1 < boxes.size()) work.expect_sources(boxes.begin + n + 1, group);
-        work.load_sources(false);
+        work.load_sources();
         for (Index i = chunks.begin; i < chunks.end; ++i) {
           const Range chunk = p.chunk(i);
           const Index v = slab * all_vectors + group * p.vectors + chunk.begin;

@@ -39,10 +39,10 @@ struct MixedAndPicked {
 
   QK_INLINE void spread(Vec v, Vec* to, Index sheet) const {
     mixed.spread(v, to, sheet);
-    to[sheet] = scale * pick(v, picks);
+    to[sheet] = scale * permute(v, picks);
   }
   QK_INLINE Vec collect(const Vec* from, Index sheet) const {
-    return mixed.collect(from, sheet) + pick(scale * from[sheet], inverse);
+    return mixed.collect(from, sheet) + permute(scale * from[sheet], inverse);
   }
 };
 
@@ -56,7 +56,8 @@ class Mixer {
         mix_.mixed.scales[j][lane] = matrix[row][row ^ j];
         identity_ &= matrix[row][j] == (row == j);
         if (rank_ == 8 && matrix[4 + row][j])
-          mix_.picks[lane] = j, mix_.inverse[lane - row + j] = row, mix_.scale[lane] = matrix[4 + row][j];
+          mix_.picks[lane] = lane - row + j, mix_.inverse[lane - row + j] = lane,
+          mix_.scale[lane] = matrix[4 + row][j];
       }
   }
 

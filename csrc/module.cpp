@@ -87,7 +87,7 @@ PYBIND11_MODULE(_qkernels_cpu, m) {
   py::class_<Kernels>(m, "Kernels").def_readonly("lanes", &Kernels::lanes);
   py::class_<Convolution>(m, "Convolution")
       .def(py::init<Mix, Mix, Mix, Index, Index, Index, bool, Axes, Axes, Axes, Axes, Axes, Axes, Axes>());
-  py::class_<Tiling>(m, "Tiling").def(py::init<bool, Axes, Index, Index, Index, bool, bool, int>());
+  py::class_<Tiling>(m, "Tiling").def(py::init<bool, bool, Axes, Index, Index, Index, bool, bool, int>());
   py::class_<Call>(m, "Call")
       .def(py::init<Kernels, Convolution, Tiling, bool>())
       .def("convolve", &Call::run<false>, Unlocked())

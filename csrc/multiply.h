@@ -23,7 +23,7 @@ constexpr int MOST_VECTORS = REGISTERS >= 32 ? 4 : REGISTERS >= 16 ? 3 : 2, MOST
 constexpr int most_rows(int vectors) { return std::min(MOST_ROWS, (REGISTERS - 1 - vectors) / vectors); }
 
 // Summing in pieces keeps b in the first cache, and rounding errors from growing with the channels.
-constexpr Index MOST_TERMS = 128;
+constexpr Index MOST_TERMS = 96;
 
 template <int PARTS, int ROWS, int VECTORS>
 void multiply_block(const Factors& f, const Pair* rows, const Pair* term, const Pair* end, bool add) {

@@ -16,7 +16,13 @@ class Operand {
   static constexpr int WIDTH = LANES / PARTS;  // channels in a vector
 
   Operand(const Tensor& tensor, Index channels, const Mixer& mixer)
-      : t_(tensor), channels_(channels), mixer_(mixer) {}
+      : t_(tensor), channels_(channels), mixer_(mixer) {
+    if (is_one_load())
+      for (int lane = 0; lane < LANES; ++lane) {
+        order_[lane] = lane < PARTS * channels ? lane % PARTS * channels + lane / PARTS : lane;
+        inverse_[order_[lane]] = lane;
+      }
+  }
 
   const Axes& strides() const { return t_.pixel; }
   Index vectors() const { return ceil_div(channels_, WIDTH); }
@@ -55,16 +61,19 @@ class Operand {
     if (along_channels(window)) {
       if (group == 0 && vectors.begin == 0 && window.step <= PARTS * t_.part)
         for (const Window::Run run : window.runs) ahead.add(t_.data + run.offset, run.count * window.step);
-    } else if (window.step == 1) {
+    } else if (window.step <= 2) {
       for (Index c = vectors.begin * WIDTH; c < std::min(channels_, vectors.end * WIDTH); ++c)
         for (Index part = 0; part < PARTS; ++part)
           for (const Window::Run run : window.runs)
-            ahead.add(t_.data + part * t_.part + group * t_.group + c * t_.channel + run.offset, run.count);
+            ahead.add(t_.data + part * t_.part + group * t_.group + c * t_.channel + run.offset,
+                      run.count * window.step);
     }
   }
 
  private:
   bool along_channels(const Window& window) const { return t_.channel == 1 && window.step != 1; }
+  // Along channels, all parts of a narrow pixel lie in one vector's reach.
+  bool is_one_load() const { return t_.part == channels_ && channels_ <= WIDTH; }
 
   template <class F>
   void for_each_batch(const Window& window, Index group, Range vectors, F f) const {
@@ -86,14 +95,19 @@ class Operand {
     }
   }
 
-  __attribute__((noinline)) static Vec load_spaced(const float* from, Index step, int count) {
-    if (step == 0) return splat(*from);
-    if (const int span = 2 * count - 1; step == 2)
-      return shuffle<Unzip<0>>(load(from, std::min(span, LANES)),
-                               load(from + LANES, std::max(span - LANES, 0)));
+  __attribute__((noinline)) static Vec load_one_by_one(const float* from, Index step, int count) {
     Vec v{};
     for (int i = 0; i < count; ++i) v[i] = from[i * step];
     return v;
+  }
+
+  // Steps of 0 come from `sum().backward()`, and steps of 2 from strided 1×1 layers.
+  static QK_INLINE Vec load_spaced(const float* from, Index step, int count) {
+    if (step == 0) return splat(*from);
+    if (step != 2) return load_one_by_one(from, step, count);
+    const int span = 2 * count - 1;
+    return shuffle<Unzip<0>>(load(from, std::min(span, LANES)),
+                             load(from + LANES, std::max(span - LANES, 0)));
   }
 
   // Calls f(lane, row) for the row of pixels behind each lane of a vector.
@@ -112,34 +126,22 @@ class Operand {
                                                const M mix, Vec* sums) const {
     const Index part = t_.part, channel = t_.channel, step = window.step;
     Vec sum{};
-    const auto piece = [&](const std::int32_t* slots, int count, auto load_row, Index offset) QK_LAMBDA {
+    const auto piece = [&](Index offset, const std::int32_t* slots, int count, bool spaced) QK_LAMBDA {
       Vec v[LANES];
-      for_each_row(data + offset, part, channel,
-                   [&](int lane, const float* row) QK_LAMBDA { v[lane] = load_row(lane, row); });
+      for_each_row(data + offset, part, channel, [&](int lane, const float* row) QK_LAMBDA {
+        v[lane] = lane / PARTS >= channels ? Vec{}
+                  : spaced                 ? load_spaced(row, step, count)
+                                           : load(row, count);
+      });
       transpose(v);
       unroll<LANES>([&](auto i) QK_LAMBDA {
         if (i < count) sum += v[i], mix.spread(v[i], to.data + slots[i], to.sheet);
       });
     };
+    // The usual case gets a copy with no masks or branches.
     for_each_piece<LANES>(window, [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
-      if (step != 1) {
-        Vec spaced[LANES]{};
-        for (int i = 0; i < channels * PARTS; ++i)
-          spaced[i] = load_spaced(data + offset + i / PARTS * channel + i % PARTS * part, step, count);
-        piece(
-            slots, count, [&](int lane, const float*) QK_LAMBDA { return spaced[lane]; }, offset);
-      } else if (count == LANES) {
-        piece(
-            slots, LANES,
-            [&](int lane, const float* row) QK_LAMBDA { return lane / PARTS < channels ? load(row) : Vec{}; },
-            offset);
-      } else {
-        piece(
-            slots, count,
-            [&](int lane, const float* row)
-                QK_LAMBDA { return lane / PARTS < channels ? load(row, count) : Vec{}; },
-            offset);
-      }
+      if (step != 1) return piece(offset, slots, count, true);
+      count == LANES ? piece(offset, slots, LANES, false) : piece(offset, slots, count, false);
     });
     *sums += sum;
   }
@@ -170,6 +172,15 @@ class Operand {
                                                  Planes to, const M mix, Vec* sums) const {
     const Index part = t_.part;
     Vec sum[PARTS]{};
+    if (is_one_load()) {
+      const Bits order = order_;
+      for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
+        const Vec v = permute(load(data + offset, PARTS * channels), order);
+        sum[0] += v, mix.spread(v, to.data + *slot, to.sheet);
+      });
+      *sums += sum[0];
+      return;
+    }
     for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
       Vec v[PARTS];
       unroll<PARTS>([&](auto i) QK_LAMBDA { v[i] = load(data + offset + i * part, channels); });
@@ -187,6 +198,13 @@ class Operand {
   __attribute__((noinline)) void scatter_channels(const Window& window, float* data, int channels,
                                                   Planes from, const M mix, const Vec* bias) const {
     const Index part = t_.part;
+    if (is_one_load()) {
+      const Bits inverse = inverse_;
+      return for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
+        const Vec v = mix.collect(from.data + *slot, from.sheet) + *bias;
+        store(data + offset, permute(v, inverse), PARTS * channels, false);
+      });
+    }
     for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
       Vec v[PARTS];
       unroll<PARTS>([&](auto i) QK_LAMBDA {
@@ -200,6 +218,7 @@ class Operand {
   const Tensor t_;
   const Index channels_;
   const Mixer mixer_;
+  Bits order_{}, inverse_{};  // between one load and a plane's vector
 };
 
 }  // namespace qk::QK_SET

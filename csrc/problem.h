@@ -41,6 +41,7 @@ struct Convolution {
 
 struct Tiling {
   bool winograd;
+  bool trim;      // skip the taps that fall on padding; for the direct form with no `up`
   Axes box;       // result pixels that go through the cache together; whole tiles and whole strides
   Index chunks;   // pieces of a group's result channels that a box computes in turn
   Index splits;   // jobs that share those chunks

@@ -76,25 +76,28 @@ QK_INLINE bool is_zero(Vec v) {
 #endif
 }
 
-QK_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
-
 // Loads and stores of the first `count` lanes. AddressSanitizer cannot see masked ones, so it gets copies.
 #if defined(__AVX512F__) && !defined(QK_SANITIZED)
-QK_INLINE Vec load(const float* from, int count) { return _mm512_maskz_loadu_ps((1u << count) - 1, from); }
+QK_INLINE Vec load_some(const float* from, int count) {
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+}
 QK_INLINE void store_some(float* to, Vec v, int count) { _mm512_mask_storeu_ps(to, (1u << count) - 1, v); }
 #elif defined(__AVX2__) && !defined(QK_SANITIZED)
 QK_INLINE __m256i first_lanes(int count) { return __m256i(Bits{0, 1, 2, 3, 4, 5, 6, 7} < count); }
-QK_INLINE Vec load(const float* from, int count) { return _mm256_maskload_ps(from, first_lanes(count)); }
+QK_INLINE Vec load_some(const float* from, int count) { return _mm256_maskload_ps(from, first_lanes(count)); }
 QK_INLINE void store_some(float* to, Vec v, int count) { _mm256_maskstore_ps(to, first_lanes(count), v); }
 #else
-QK_INLINE Vec load(const float* from, int count) {
-  if (count == LANES) return load(from);
+QK_INLINE Vec load_some(const float* from, int count) {
   Vec v{};
   std::memcpy(&v, from, count * sizeof(float));
   return v;
 }
 QK_INLINE void store_some(float* to, Vec v, int count) { std::memcpy(to, &v, count * sizeof(float)); }
 #endif
+
+QK_INLINE Vec load(const float* from, int count) {
+  return count == LANES ? Vec(*reinterpret_cast<const LooseVec*>(from)) : load_some(from, count);
+}
 
 // Streaming pays only for whole cache lines, which narrower vectors do not fill.
 QK_INLINE void store(float* to, Vec v, int count, [[maybe_unused]] bool stream) {
@@ -125,14 +128,14 @@ QK_INLINE Vec shuffle(Vec a, Vec b) {
   return shuffle<Order>(a, b, std::make_integer_sequence<int, LANES>{});
 }
 
-// Each lane takes the lane that `which` names, from 0 to 3, among its own four.
-QK_INLINE Vec pick(Vec v, Bits which) {
-#if defined(__AVX512F__)
-  return _mm512_maskz_permutevar_ps(0xffff, v, __m512i(which));
-#elif defined(__AVX2__)
-  return _mm256_permutevar_ps(v, __m256i(which));
+// Lane i of the result is lane which[i].
+QK_INLINE Vec permute(Vec v, Bits which) {
+#ifdef __clang__
+  Vec result;
+  unroll<LANES>([&](int i) QK_LAMBDA { result[i] = v[which[i]]; });
+  return result;
 #else
-  return Vec{v[which[0]], v[which[1]], v[which[2]], v[which[3]]};
+  return __builtin_shuffle(v, which);
 #endif
 }
 

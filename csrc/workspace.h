@@ -96,9 +96,10 @@ class FilterPacker {
 template <int PARTS>
 class Workspace {
  public:
-  Workspace(const Pass<PARTS>& pass, Scratch& scratch)
+  Workspace(const Pass<PARTS>& pass, Scratch& scratch, bool gradient)
       : p_(pass),
-        box_(pass.conv, pass.tiling, LANES),
+        gradient_(gradient),
+        box_(pass.conv, pass.tiling, LANES, gradient),
         sources_(image_planes(scratch, p_.source.vectors(), p_.sheets, p_.points, box_.source_items)),
         results_(image_planes(scratch, p_.chunk_vectors, p_.sheets, p_.points, box_.result_items)) {
     if (p_.tiling.winograd)
@@ -119,13 +120,12 @@ class Workspace {
     p_.source.prefetch(next_, group, {0, p_.source.vectors()}, ahead_);
   }
 
-  // `find_zeros` prepares for `store_results`.
-  void load_sources(bool find_zeros) {
+  void load_sources() {
     const Range all{0, p_.source.vectors()};
     if (!p_.tiling.winograd) return p_.source.gather(box_.source, group_, all, sources_);
 
     zeros_.clear();
-    if (find_zeros) zeros_ = box_.source.inside;
+    if (!gradient_) zeros_ = box_.source.inside;
     in_batches(all, p_.source.batch(box_.source), [&](Index first, Range batch) {
       p_.source.gather(box_.source, group_, batch, pixels_);
       for_each_plane(batch, [&](Index v, Vec* pixels) {
@@ -135,18 +135,19 @@ class Workspace {
                                     points_of(sources_, first + v), p_.source_points);
       });
     });
-    if (find_zeros) silent_ = &box_.silent_results(zeros_);
+    if (!gradient_) silent_ = &box_.silent_results(zeros_);
   }
 
   // results = sources ⋆ filters
   void convolve(Range vectors, const Planes& filters) {
-    for (const Phase& phase : box_.phases)
-      multiply_planes(vectors, filters, results_, phase.items, phase.taps, false);
+    for (const Product& p : box_.products)
+      multiply_planes(vectors, p.points, filters, results_, p.items, p.taps, false);
   }
 
   // filters (+)= sources ⋆ results
   void correlate(Range vectors, const Planes& filters, bool add) {
-    multiply_planes(vectors, results_, filters, box_.phases[0].taps, box_.phases[0].items, add);
+    for (const Product& p : box_.products)
+      multiply_planes(vectors, p.points, results_, filters, p.taps, p.items, add);
   }
 
   void store_results(Range vectors, const Vec* bias) {
@@ -180,12 +181,12 @@ class Workspace {
     for (Index v = 0; v < batch.size(); ++v) f(v, pixels_.at(v));
   }
 
-  void multiply_planes(Range vectors, const Planes& b, const Planes& c, const Table& rows, const Table& terms,
-                       bool add) {
+  void multiply_planes(Range vectors, const std::vector<int>& points, const Planes& b, const Planes& c,
+                       const Table& rows, const Table& terms, bool add) {
     if (rows.empty()) return;
     const auto each_product = [&](const auto& multiply, const Planes& a, Index v) {
       for (Index s = 0; s < p_.sheets; ++s)
-        for (Index point = 0; point < p_.points; ++point) {
+        for (const int point : points) {
           const auto at = [&](const Planes& planes) {
             return reinterpret_cast<float*>(planes.at(v, s, point));
           };
@@ -220,6 +221,7 @@ class Workspace {
 
   static constexpr int TRANSFORM_CYCLES = 80;
   const Pass<PARTS>& p_;
+  const bool gradient_;  // of the weight
   Prefetcher ahead_;
   Window next_;
   Box box_;

@@ -157,7 +157,7 @@ def test_weight_gradient_over_hundreds_of_boxes(winograd, slabs):
     x, weight, bias, dy = case.tensors()
     tensors = x.detach().abs().requires_grad_(), weight, bias, dy.abs()  # errors add up when signs agree
     found = run_tiled(
-        case, lambda ts: ts[0]._replace(winograd=winograd, box=(1, 1, 4, 8), slabs=slabs), tensors
+        case, lambda ts: ts[0]._replace(winograd=winograd, trim=False, box=(1, 1, 4, 8), slabs=slabs), tensors
     )
     assert_close(found, expected(case, *tensors))
 
@@ -213,7 +213,9 @@ def test_nan_neither_vanishes_nor_reaches_another_sample(winograd, operand, prod
     tensors = case.tensors()
     tensors[0].detach()[2] = 0  # where the zero background's rule might hide it
     tensors[operand].detach()[2, 1, 1, 1] = value
-    found = run_tiled(case, lambda ts: ts[0]._replace(winograd=winograd, box=(5, 1, 8, 8), slabs=1), tensors)
+    found = run_tiled(
+        case, lambda ts: ts[0]._replace(winograd=winograd, trim=False, box=(5, 1, 8, 8), slabs=1), tensors
+    )
     for got, want in zip(found, expected(case, *tensors), strict=True):
         assert not got[~want.isfinite()].isfinite().any()
     if operand != 1:

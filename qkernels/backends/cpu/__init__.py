@@ -1,8 +1,11 @@
 """The "cpu" back end: the C++ kernels, for float32."""
 
+from math import prod
+
 import torch
 
 from ...problem import Problem
+from .. import stock
 from ..base import Plan
 from .library import instruction_set, instruction_sets, unavailable, use_instruction_set
 from .passes import KernelPlan
@@ -19,5 +22,14 @@ def refusal(problem: Problem) -> str | None:
     return too_large(problem)
 
 
+def _is_only_a_copy(p: Problem) -> bool:
+    """A 1×1 layer of one or two quaternions leaves most lanes empty, and does little but move its data.
+
+    PyTorch runs a large one in place as a matrix product, if it is channels-last.
+    """
+    narrow = p.groups == 1 and max(p.group_inputs, p.group_outputs) <= 2
+    return narrow and p.channels_last and prod(p.kernel + p.stride) == 1 and prod(p.output_shape) >= 1 << 18
+
+
 def plan(problem: Problem, forced: bool) -> Plan:
-    return KernelPlan(problem)
+    return stock.DensePlan(problem) if not forced and _is_only_a_copy(problem) else KernelPlan(problem)

@@ -22,6 +22,7 @@ class Tiling(NamedTuple):
     """The fields of its namesake in csrc/problem.h."""
 
     winograd: bool
+    trim: bool
     box: Sizes
     chunks: int
     splits: int
@@ -39,6 +40,14 @@ def _reach(c: Convolution, box: Sizes) -> Sizes:
     """The size of the box of sources that a box of results reads."""
     axes = zip(box, c.down, c.up, c.kernel, c.step, strict=True)
     return tuple(((n - 1) * down + (taps - 1) * abs(step)) // up + 1 for n, down, up, taps, step in axes)
+
+
+def _useful_share(c: Convolution, axis: int) -> float:
+    """Of an axis's pairs of result and tap, the share that reads the image rather than padding."""
+    size, down = c.result_size[axis], c.down[axis]
+    starts = [c.shift[axis] + tap * c.step[axis] for tap in range(c.kernel[axis])]
+    spans = [min(size, _ceil(c.source_size[axis] - at, down)) - max(0, _ceil(-at, down)) for at in starts]
+    return sum(max(span, 0) for span in spans) / (size * len(starts))
 
 
 def too_large(problem: Problem) -> str | None:
@@ -78,6 +87,7 @@ class Planner:
         self.sheets = len(conv.source_mix) // parts
         self.results = _ceil(conv.results * parts, lanes)  # in vectors
         self.sources = self.results if conv.depthwise else _ceil(conv.sources * parts, lanes)
+        self.useful = [_useful_share(conv, axis) for axis in range(4)]
         # A chunk is a whole number of the multiplier's widest blocks.
         self.chunks = _ceil(self.results, 4 if lanes == 16 else 12)
         result_bytes = 4 * parts * conv.groups * conv.results * prod(conv.result_size)
@@ -91,10 +101,12 @@ class Planner:
     def candidates(self) -> Iterator[tuple[float, Tiling]]:
         c = self.conv
         for box in _boxes(c, c.up):
-            yield from self._shared_out(False, box)
+            yield from self._shared_out(box)
+            if prod(c.up) == 1 and prod(self.useful) < 0.97:
+                yield from self._shared_out(box, trim=True)
         if c.kernel[2:] == (3, 3) and prod(c.down + c.up) == abs(prod(c.step[2:])) == 1 and not c.depthwise:
             for box in _boxes(c, (1, 1, TILE, TILE)):
-                yield from self._shared_out(True, box)
+                yield from self._shared_out(box, winograd=True)
 
     def _moving(self, box: Sizes, size: Sizes) -> float:
         """Cycles to copy one vector of a box in or out. Each contiguous run starts cold."""
@@ -109,7 +121,9 @@ class Planner:
         loaded = _ceil(run, self.lanes) * self.lanes
         return padding + prod(inside) / run * (loaded * (3 + 3 * self.sheets) + (900 if self.large else 250))
 
-    def _shared_out(self, winograd: bool, box: Sizes) -> Iterator[tuple[float, Tiling]]:
+    def _shared_out(
+        self, box: Sizes, winograd: bool = False, trim: bool = False
+    ) -> Iterator[tuple[float, Tiling]]:
         """The cycles of each way to share these boxes among the threads."""
         c, sheets, chunks = self.conv, self.sheets, self.chunks
         reach, boxes = _reach(c, box), prod(map(_ceil, c.result_size, box))
@@ -119,7 +133,7 @@ class Planner:
         held = (
             4 * self.lanes * sheets * points * (self.sources * source_items + self.results / chunks * items)
         )
-        spilling = 1 + 0.12 * min(max(held / CACHE - 0.6, 0), 1) + 0.15 * min(held / SHARED_CACHE, 6)
+        spilling = 1 + 0.12 * min(max(held / CACHE - 0.6, 0), 1) + 0.1 * (held / SHARED_CACHE) ** 2
 
         # Per box: its sources, its results and the products, which read each packed vector of weights once.
         filters = sheets * points * self.results * c.sources * taps
@@ -127,10 +141,20 @@ class Planner:
         sources = self.sources * (self._moving(reach, c.source_size) + transform * source_items) * spilling
         results = self.results * (self._moving(box, c.result_size) + transform * items) * spilling
         products = filters * items / prod(c.up) / 2 + sheets * points * self.results * (items + 10)
+        if trim:
+            # Each span along an edge is a product of its own, which needs tables and reads the weights again.
+            edges = zip(c.kernel, self.useful, c.result_size, box, strict=True)
+            spans = prod(1 + (k - 1) / _ceil(size, n) for k, useful, size, n in edges if useful < 1)
+            tables = 3 * taps * (items + 50 if self.gradient else spans * (c.sources + 20))
+            rebuilt = self.threads / boxes if box[1:] == c.result_size[1:] else 1
+            reread = sheets * self.results * taps * 8 if self.gradient else filters * spans
+            held += 3 * tables
+            products = (products + reread) * prod(self.useful) + tables * rebuilt
         packing = 2 * filters + 6 * sheets * self.results * c.sources * prod(c.kernel)
 
-        # Winograd's transforms keep the caches busy, so there prefetching pays only for strided reading.
-        prefetch = self.large and (self.channels_last or not winograd)
+        # Only the products leave the caches free to prefetch, but strided reading gains in any case.
+        strided = self.channels_last and max(self.sources, self.results) > 1
+        prefetch = self.large and (strided or products > 2 * (sources + results))
         for threads in {1, self.threads}:
             for splits in {min(chunks, n) for n in (1, threads, _ceil(threads, boxes * c.groups))}:
                 share = _ceil(chunks, splits) / chunks
@@ -145,4 +169,7 @@ class Planner:
                     jobs = _ceil(boxes * splits * c.groups, threads)
                     cycles = jobs * job + share * packing * min(jobs, c.groups) * (1 if near else 1.5)
                 cycles = cycles * max(1, held / MOST_SCRATCH) ** 2 + WAKING_THREADS * (threads > 1)
-                yield cycles, Tiling(winograd, box, chunks, splits, slabs, self.stream, prefetch, threads)
+                yield (
+                    cycles,
+                    Tiling(winograd, trim, box, chunks, splits, slabs, self.stream, prefetch, threads),
+                )
