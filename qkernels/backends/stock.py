@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..problem import Problem, Sizes, dense_strides
-from ..products import Matrix, Product, transpose
+from ..products import Matrix, transpose
 from .base import Gradients, Plan, channel_sums
 
 _convolution_backward = torch.ops.aten.convolution_backward.default
@@ -25,13 +25,16 @@ def _add_bias(tensor: Tensor, bias: Tensor | None) -> Tensor:
     return tensor if bias is None else tensor.add_(bias.view(-1, *[1] * (tensor.dim() - 2)))
 
 
+def _joined(blocks: list[Tensor], axis: int) -> Tensor:
+    return blocks[0] if len(blocks) == 1 else torch.cat(blocks, axis)
+
+
 class _RealConvolution:
     """A problem's geometry on real tensors, with `groups` groups."""
 
     def __init__(self, problem: Problem, groups: int) -> None:
         p = problem
-        self.linear = not p.kernel and groups == 1
-        self.lifted = not p.kernel  # grouped linear maps run as 1D convolutions of one pixel
+        self.linear, self.groups = not p.kernel, groups
         # PyTorch pads both ends alike. "same" with an even kernel needs one more zero at the far end, and
         # a transposed layer's output_padding may reach past the last window. Those are padded by hand.
         self.extra: list[int] = []
@@ -43,33 +46,31 @@ class _RealConvolution:
             slack = size + 2 * pad - ((result - 1) * step + gap * (taps - 1) + 1)
             self.extra[:0] = pad, pad - slack
             self.uneven |= not 0 <= slack < step
-        ones, zeros = (1,) * max(len(p.kernel), 1), (0,) * max(len(p.kernel), 1)
-        padding = zeros if self.uneven or self.lifted else p.padding
-        self.geometry = (p.stride or ones, padding, p.dilation or ones, False, zeros, groups)
+        zeros = (0,) * len(p.kernel)
+        self.geometry = (p.stride, zeros if self.uneven else p.padding, p.dilation, False, zeros, groups)
+
+    def _times(self, x: Tensor, w: Tensor, transposed: bool) -> Tensor:
+        """Each group's columns of `x` times its rows of `w`, or their transpose."""
+        pairs = zip(x.chunk(self.groups, 1), w.chunk(self.groups), strict=True)
+        return _joined([a @ (b.T if transposed else b) for a, b in pairs], 1)
 
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         if self.linear:
-            return F.linear(x, w, bias)
-        if self.lifted:
-            return torch.convolution(x[..., None], w[..., None], bias, *self.geometry)[..., 0]
+            return F.linear(x, w, bias) if self.groups == 1 else _add_bias(self._times(x, w, True), bias)
         return torch.convolution(F.pad(x, self.extra) if self.uneven else x, w, bias, *self.geometry)
 
     def backward(self, x: Tensor, w: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
         """Reads only the shape of `x` unless the weight's gradient is needed, and likewise of `w`."""
         if self.linear:
+            pairs = zip(dy.chunk(self.groups, 1), x.chunk(self.groups, 1), strict=True)
             return (
-                dy @ w if needs[0] else None,
-                dy.T @ x if needs[1] else None,
+                self._times(dy, w, False) if needs[0] else None,
+                _joined([a.T @ b for a, b in pairs], 0) if needs[1] else None,
                 dy.sum(0) if needs[2] else None,
             )
-        if self.lifted:
-            x, w, dy = x[..., None], w[..., None], dy[..., None]
-        elif self.uneven:
-            x = F.pad(x, self.extra)
+        x = F.pad(x, self.extra) if self.uneven else x
         dx, dw, db = _convolution_backward(dy, x, w, w.shape[:1], *self.geometry, needs)
-        if self.lifted:
-            dx, dw = (grad[..., 0] if need else None for grad, need in ((dx, needs[0]), (dw, needs[1])))
-        elif self.uneven and needs[0]:
+        if self.uneven and needs[0]:
             dx = F.pad(dx, [-n for n in self.extra])
         return dx if needs[0] else None, dw if needs[1] else None, db if needs[2] else None
 
@@ -196,11 +197,17 @@ class GroupedPlan(StockPlan):
         shape[axis] = blocks[0].shape[axis] * len(matrix)
         strides = dense_strides(shape, self.problem.channels_last)
         result = torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
+        # Rows of four signs share the sums and differences of their pairs: 8 passes, not 16.
+        pair = cache(lambda first, sign: torch.add(blocks[first], blocks[first + 1], alpha=sign))
         for row, out in zip(matrix, result.chunk(len(matrix), axis), strict=True):
-            (scale, first), *rest = [(s, block) for s, block in zip(row, blocks, strict=True) if s]
-            torch.mul(first, scale, out=out)
+            terms = [(scale, block) for scale, block in zip(row, blocks, strict=True) if scale]
+            if len(row) == 4 and all(abs(scale) == 1 for scale in row):
+                terms = [(row[i], pair(i, row[i] * row[i + 1])) for i in (0, 2)]
+            (scale, total), *rest = sorted(terms, key=lambda term: term[0] != 1)
+            if scale != 1 or not rest:
+                total = torch.mul(total, scale, out=out)
             for scale, block in rest:
-                out.add_(block, alpha=scale)
+                total = torch.add(total, block, alpha=scale, out=out)
         return _add_bias(result, bias)
 
     def _mixed(self, matrix: Matrix, tensor: Tensor, bias: Tensor | None = None, axis: int = 1) -> Tensor:
@@ -232,5 +239,7 @@ def refusal(problem: Problem) -> None:
 
 def plan(problem: Problem, forced: bool = False) -> Plan:
     """The faster form, by a fixed rule so that results repeat."""
-    narrow = problem.groups == 1 and min(problem.group_inputs, problem.group_outputs) < 16
+    # The dense form does four times the arithmetic in fewer passes, and float64's arithmetic is slow.
+    pairs = problem.group_inputs * problem.group_outputs
+    narrow = problem.groups == 1 and pairs < (32 if problem.dtype == torch.float64 else 512)
     return DensePlan(problem) if narrow or problem.product.rank > 4 else GroupedPlan(problem)
