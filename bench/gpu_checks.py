@@ -62,9 +62,11 @@ def side_stream(case, dtype, device):
     return assert_close(actual, exact)
 
 
-def graph_replay(case, dtype, device):
-    """Captured on first sight of the shape, where tuning must not run, and replayed on new values."""
+def graph_replay(case, dtype, warm, device):
+    """Replayed on new values. Unless `warm`, it is captured on first sight, where tuning must not run."""
     static, fresh = case.tensors(dtype, device), case.tensors(dtype, device, seed=1)
+    if warm:
+        results(case.function(), *fresh)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         actual = results(case.function(), *static)
@@ -120,7 +122,10 @@ def all_checks():
     }
     return checks | {
         "side stream": partial(side_stream, _ODD, torch.bfloat16),
-        "graph replay": partial(graph_replay, _ODD.but("new", inputs=40), torch.bfloat16),
+        "graph replay": partial(graph_replay, _ODD.but("new", inputs=40), torch.bfloat16, False),
+        "graph replay after tuning": partial(
+            graph_replay, Case("deep", 32, 512, 512, (7, 7), product="hamilton"), torch.bfloat16, True
+        ),
         "1,000 repeats": partial(repeats, _ODD, torch.bfloat16, 1000),
         "tuning leaves no trace": partial(
             tuning_leaves_no_trace, Case("narrow", 3, 16, 24, (20, 24)), torch.float16

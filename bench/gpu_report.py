@@ -80,9 +80,7 @@ class Report:
         self.path, self.device, self.deadline = path, device, time.monotonic() + 60 * minutes
         self.checks, self.speeds, self.failures = [], {}, []
         context = multiprocessing.get_context("spawn")
-        self.workers = [ProcessPoolExecutor(1, context) for _ in range(_worker_count(device))]
-        for worker in self.workers:
-            worker.submit(_start_worker)
+        self.workers = [ProcessPoolExecutor(1, context, _start_worker) for _ in range(_worker_count(device))]
         self.heading = self.workers[0].submit(_machine, device).result()
 
     def write(self):

@@ -64,7 +64,7 @@ class Contest:
             problem = few.problem(self.dtype, torch.empty(0, device=self.device).device, last)
             for stage in STAGES:
                 for plan in tuned.forms(problem, stage, dot_precision(problem), False).values():
-                    getattr(plan, stage)(*stopwatch.operands(problem, stage))
+                    tuned.rehearse(plan, stage)
         for step in contenders(few, self.dtype, self.device)[1].values():
             step()
 

@@ -12,6 +12,7 @@ from bench.kernel_resources import main_kernels, resources
 from qkernels.backends.gpu import tiles
 from qkernels.backends.gpu.cards import A100, H100, L4
 from qkernels.backends.gpu.channels import lower_mix, lower_sums
+from qkernels.backends.gpu.folding import lower_fold
 from qkernels.backends.gpu.kernel_plan import STAGES, KernelPlan
 from qkernels.backends.gpu.launch import INTERPRETED
 from qkernels.backends.gpu.lowering import Layout
@@ -76,6 +77,13 @@ def test_the_channel_kernels_compile(channels_last):
     dy = QCNN_LAYERS[1].but("one", batch=1).tensors(channels_last=channels_last)[3]
     assert_fits([lower_sums(Layout.of(dy), torch.bfloat16)[0]], L4)
     assert_fits([lower_mix(SEPARABLE.output_mix, (2, 100, 8, 8), channels_last, True, torch.bfloat16)], L4)
+
+
+@pytest.mark.parametrize("unfold", [False, True])
+def test_the_fold_compiles(unfold):
+    problem = QCNN_LAYERS[1].but("hamilton", product="hamilton").problem(torch.bfloat16, "cuda")
+    weight, dense = (Layout.of(torch.empty(100, inputs, 3, 3)) for inputs in (12, 48))
+    assert_fits([lower_fold(problem, weight, dense, unfold)], L4)
 
 
 @pytest.mark.parametrize("case", QCNN_LAYERS, ids=str)

@@ -1,17 +1,22 @@
 """cuDNN's forms, with the work around the convolution done by our one-pass kernels.
 
-PyTorch's own bias pass and bias gradient can each take as long as the convolution.
+PyTorch's own bias pass and bias gradient can each take as long as the convolution, and folding a weight
+with its operators takes the host as long as calling cuDNN.
 """
+
+from collections.abc import Callable
 
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import Problem, Sizes, dense_strides
 from ...products import REAL, Matrix
 from ..base import Gradients
 from ..stock import DensePlan, GroupedPlan, StockPlan
 from .channels import ChannelKernels
+from .folding import lower_fold
+from .lowering import Layout, evenly_tapped
 
-_FEW = 2**20  # elements below which an extra launch costs more than a slow pass
+FEW = 2**23  # elements below which an extra launch costs more than a slow pass
 
 
 class _Assisted(StockPlan):
@@ -26,13 +31,36 @@ class _Assisted(StockPlan):
         return self._biased(super().input_grad(dy, weight, None), bias)
 
     def backward(self, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
-        if not needs[2] or dy.numel() < _FEW:
+        if not needs[2] or dy.numel() < FEW:
             return super().backward(x, weight, dy, needs)
         dx, dw, _ = super().backward(x, weight, dy, (*needs[:2], False))
         return dx, dw, self.channels.sums(dy)
 
 
 class AssistedDense(_Assisted, DensePlan):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        shape = (problem.weight_shape[0], problem.product.parts * problem.group_inputs, *problem.kernel)
+        self._dense = shape, dense_strides(shape, problem.channels_last)
+        self._bound: dict[tuple[Sizes, Sizes, bool], Callable[..., None]] = {}
+
+    def _launch(self, weight: Tensor, dense: Tensor, unfold: bool) -> None:
+        key = (weight.stride(), dense.stride(), unfold)
+        if key not in self._bound:
+            launch = lower_fold(self.problem, Layout.of(weight), Layout.of(dense), unfold)
+            self._bound[key] = launch.bind(self.problem.device)
+        self._bound[key](weight, dense)
+
+    def _fold(self, weight: Tensor) -> Tensor:
+        dense = weight.new_empty_strided(*self._dense)
+        self._launch(evenly_tapped(weight), dense, False)
+        return dense
+
+    def _unfold(self, dense: Tensor) -> Tensor:
+        weight = self.problem.new_weight()
+        self._launch(weight, evenly_tapped(dense), True)
+        return weight
+
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if not self.problem.kernel:  # cuBLAS adds the bias in its epilogue
             return super().forward(x, weight, bias)

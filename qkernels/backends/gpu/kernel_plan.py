@@ -10,7 +10,7 @@ from ...problem import Problem, dense_strides
 from ..base import Plan
 from .cards import Card
 from .launch import ALIGNMENT
-from .lowering import Layout, Lowered, convolution, correlation
+from .lowering import Layout, Lowered, convolution, correlation, evenly_tapped
 from .specs import Tile
 from .tiles import shrunk
 
@@ -72,8 +72,7 @@ class KernelPlan(Plan):
     def _convolve(
         self, stage: str, source: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor
     ) -> Tensor:
-        if not weight.is_contiguous():
-            weight = weight.flatten(2) if weight.dim() > 2 else weight  # a view, if it is channels-last
+        weight = evenly_tapped(weight)
         pack, convolve, size, _ = self._launches(stage, source, weight, bias is not None)
         packed = weight.new_empty(size)
         pack(weight, packed)

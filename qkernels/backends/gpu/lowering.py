@@ -39,9 +39,10 @@ class Layout(NamedTuple):
         return *self.strides[:2], self.size, self.strides[2:] or (0,)
 
     @property
-    def tap_stride(self) -> int:
-        """Of a weight: the stride of its last kernel axis with several taps."""
-        return next((step for n, step in zip(self.size[::-1], self.strides[::-1], strict=False) if n > 1), 0)
+    def filter_strides(self) -> Sizes:
+        """Of a weight that is `evenly_tapped`: from one output, input and tap to the next."""
+        steps = (step for n, step in zip(self.size[::-1], self.strides[::-1], strict=False) if n > 1)
+        return *self.strides[:2], next(steps, 0)
 
     @property
     def extent(self) -> int:
@@ -109,19 +110,25 @@ def _operand(
     return replace(operand, axes=(*axes[:-1], Axis()), run=run, **shifts)
 
 
-def _weight_mix(product: Product, tile: Tile) -> Mix:
-    if not tile.folded:
-        return Mix(product.weight_mix)
+def evenly_tapped(weight: Tensor) -> Tensor:
+    """The weight with one stride between all its taps: itself or, if it is channels-last, a view."""
+    return weight if weight.is_contiguous() or weight.dim() < 4 else weight.flatten(2)
+
+
+def block_mix(product: Product) -> Mix:
+    """Each block of the dense weight, from the weight's parts."""
     parts = range(product.parts)
-    return Mix(
-        tuple(tuple(sign * (part == source) for part in parts) for _, _, source, sign in product.blocks)
-    )
+    return Mix(tuple(tuple(sign * (part == used) for part in parts) for _, _, used, sign in product.blocks))
+
+
+def _weight_mix(product: Product, tile: Tile) -> Mix:
+    return block_mix(product) if tile.folded else Mix(product.weight_mix)
 
 
 def convolution(
     p: Problem, transposed: bool, source: Layout, weight: Layout, has_bias: bool, tile: Tile, precision: str
 ) -> Lowered:
-    """The forward pass or, `transposed`, the input gradient. The weight's taps are evenly spaced."""
+    """The forward pass or, `transposed`, the input gradient. The weight is `evenly_tapped`."""
     product = p.product.adjoint if transposed else p.product
     result = (
         Layout(p.input_shape, p.input_strides) if transposed else Layout(p.output_shape, p.output_strides)
@@ -150,7 +157,7 @@ def convolution(
             pack_weight,
             packed // PACK_BLOCK.value,
             (p.dtype,) * 2,
-            ((*weight.strides[:2], weight.tap_stride),),
+            (weight.filter_strides,),
             spec,
             (False, True),
         ),

@@ -17,6 +17,7 @@ _FULL_LOAD = 2**25  # elements of input and output that keep any card busy
 _CALLS = 3
 _ROUNDS = 3
 _CYCLES_PER_SECOND = 2e9
+_HOST_SLOWDOWN = 2  # of host code that alternates between the caller's thread and autograd's, against a loop
 _AROUND_A_PASS = 50e-6  # the host's seconds in the module, the dispatch and autograd, per pass
 
 
@@ -27,18 +28,22 @@ class Timing(NamedTuple):
     first_sample: float  # on the GPU
     further_sample: float
 
-    def cost(self, batch: int) -> float:
+    def gpu(self, batch: int) -> float:
+        return self.first_sample + (batch - 1) * self.further_sample
+
+    def eager(self, batch: int) -> float:
         # Host and GPU overlap. Of two forms that the host bounds alike, the one that frees the GPU wins.
-        gpu = self.first_sample + (batch - 1) * self.further_sample
-        return max(self.host + _AROUND_A_PASS, gpu) + gpu / 10
+        return max(_HOST_SLOWDOWN * self.host + _AROUND_A_PASS, self.gpu(batch)) + self.gpu(batch) / 10
 
 
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is recording the device's current stream."""
     if device.type != "cuda":
         return False
-    with torch.cuda.device(device):
+    if torch._C._cuda_getDevice() == device.index:
         return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device):
+        return is_capturing(device)
 
 
 def host_and_gpu_seconds(call: Callable[[], object], calls: int = _CALLS) -> tuple[float, float]:

@@ -1,8 +1,11 @@
 """Runs each pass in the form that is fastest on this card: one of our tiles, or cuDNN."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,9 +17,10 @@ from ..stock import StockPlan
 from . import stopwatch, tiles, timings_cache
 from .cards import Card
 from .channels import ChannelKernels
-from .fallbacks import AssistedDense, AssistedGrouped
+from .fallbacks import FEW, AssistedDense, AssistedGrouped
 from .kernel_plan import KernelPlan, dot_precision
 from .launch import INTERPRETED
+from .stopwatch import Timing
 
 _MARGIN = 1.05  # by which cuDNN must win, since it takes more memory
 _tuning = threading.Lock()  # two at once would spoil each other's timings
@@ -43,49 +47,63 @@ def compile_ahead(plans: list[Plan], stage: str) -> None:
         list(pool.map(lambda launch: launch.compile(card.capability, ours[0].problem.device.index), launches))
 
 
+def rehearse(plan: Plan, stage: str) -> None:
+    """Runs a pass once on tensors of its own, so that all it needs is compiled, loaded and chosen."""
+    getattr(plan, stage)(*stopwatch.operands(plan.problem, stage))
+
+
+class _Choice(NamedTuple):
+    eager: Plan
+    captured: Plan  # in a CUDA graph, where the host's time does not count
+
+
 class TunedPlan(Plan):
     def __init__(self, problem: Problem, only_triton: bool) -> None:
         super().__init__(problem)
         self.only_triton, self._channels = only_triton, ChannelKernels(problem)
-        self._chosen: dict[tuple[str, str, bool], Plan] = {}
+        self._chosen: dict[tuple[str, str, bool], _Choice] = {}
 
     def _by_rule(self, options: dict[str, Plan]) -> Plan:
         stock = [plan for plan in options.values() if isinstance(plan, StockPlan)]
         return stock[0] if stock and not tiles.suits_kernels(self.problem) else next(iter(options.values()))
 
-    def _by_timing(self, stage: str, precision: str, options: dict[str, Plan]) -> Plan:
+    def _by_timing(self, stage: str, precision: str, options: dict[str, Plan]) -> _Choice:
         key = timings_cache.bucket(self.problem, stage, precision, list(options))
-        with _tuning:
-            timings = timings_cache.load(key, list(options))
-            if timings is None:
-                compile_ahead(list(options.values()), stage)
-                sized = partial(forms, stage=stage, precision=precision, only_triton=self.only_triton)
-                try:
-                    timings = stopwatch.time_forms(self.problem, stage, sized)
-                except torch.OutOfMemoryError:
-                    return self._by_rule(options)
-                timings_cache.store(key, timings)
-        costs = {name: timings[name].cost(self.problem.input_shape[0]) for name in options}
-        return options[
-            min(
-                costs, key=lambda name: costs[name] * (_MARGIN if isinstance(options[name], StockPlan) else 1)
-            )
-        ]
+        if (timings := timings_cache.load(key, list(options))) is None:
+            compile_ahead(list(options.values()), stage)
+            sized = partial(forms, stage=stage, precision=precision, only_triton=self.only_triton)
+            timings = stopwatch.time_forms(self.problem, stage, sized)
+            timings_cache.store(key, timings)
+
+        def best(cost: Callable[[Timing, int], float]) -> Plan:
+            margins = {name: _MARGIN if isinstance(plan, StockPlan) else 1 for name, plan in options.items()}
+            return options[min(options, key=lambda name: margins[name] * cost(timings[name], batch))]
+
+        batch = self.problem.input_shape[0]
+        choice = _Choice(best(Timing.eager), best(Timing.gpu))
+        if choice.captured is not choice.eager:  # cuDNN must have met the shape before a capture
+            rehearse(choice.captured, stage)
+        return choice
+
+    def _first_choice(self, stage: str, precision: str, fixed: bool) -> _Choice:
+        options = forms(self.problem, stage, precision, self.only_triton)
+        if not fixed and len(options) > 1:
+            with _tuning, suppress(torch.OutOfMemoryError):
+                return self._by_timing(stage, precision, options)
+        return _Choice(*[self._by_rule(options)] * 2)
 
     def _choose(self, stage: str) -> Plan:
         precision = dot_precision(self.problem)
         fixed = INTERPRETED or _get_deterministic_algorithms() or _get_cudnn_deterministic()
-        if (plan := self._chosen.get((stage, precision, fixed))) is not None:
-            return plan
-        if stopwatch.is_capturing(self.problem.device):  # neither timing nor cuDNN's search may run now
-            return self._by_rule(forms(self.problem, stage, precision, only_triton=True))
-        options = forms(self.problem, stage, precision, self.only_triton)
-        untimed = fixed or len(options) == 1
-        plan = self._by_rule(options) if untimed else self._by_timing(stage, precision, options)
-        return self._chosen.setdefault((stage, precision, fixed), plan)
+        if (choice := self._chosen.get((stage, precision, fixed))) is None:
+            if stopwatch.is_capturing(self.problem.device):  # neither timing nor cuDNN's search may run now
+                return self._by_rule(forms(self.problem, stage, precision, only_triton=True))
+            choice = self._chosen[stage, precision, fixed] = self._first_choice(stage, precision, fixed)
+        captured = choice.captured is not choice.eager and stopwatch.is_capturing(self.problem.device)
+        return choice.captured if captured else choice.eager
 
     def channel_sums(self, tensor: Tensor) -> Tensor:
-        return self._channels.sums(tensor)
+        return super().channel_sums(tensor) if tensor.numel() < FEW else self._channels.sums(tensor)
 
     def form(self, stage: str) -> str:
         return self._choose(stage).form(stage)

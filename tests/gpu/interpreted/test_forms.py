@@ -37,10 +37,14 @@ def test_every_tile(case, channels_last, stage, tile, dtype):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("form", [fallbacks.AssistedDense, fallbacks.AssistedGrouped])
-@pytest.mark.parametrize("case", [c for c in AWKWARD if c.product == "separable" and c.size], ids=str)
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [(case, fallbacks.AssistedDense) for case in AWKWARD]
+    + [(case, fallbacks.AssistedGrouped) for case in AWKWARD if case.product == "separable" and case.size],
+    ids=lambda value: getattr(value, "__name__", str(value)),
+)
 def test_the_forms_around_cudnn(case, form, channels_last, monkeypatch):
-    monkeypatch.setattr(fallbacks, "_FEW", 0)
+    monkeypatch.setattr(fallbacks, "FEW", 0)
     plan, tensors = form(case.problem(channels_last=channels_last)), case.tensors(channels_last=channels_last)
     with poisoned_buffers():
         actual = results(
