@@ -34,8 +34,9 @@ def objects(compiler: list[str]) -> list[tuple[str, str, list[str]]]:
 
     target = subprocess.run([*compiler, "-dumpmachine"], check=True, capture_output=True, text=True).stdout
     sets = {"baseline": [], **(X86_SETS if target.startswith(("x86_64", "amd64")) else {})}
+    headers = pybind11.get_include(), sysconfig.get_path("include")
     return [
-        ("module", "module.cpp", [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]),
+        ("module", "module.cpp", [f"-isystem{folder}" for folder in headers]),
         *[(name, f"{name}.cpp", []) for name in ("geometry", "memory", "threads")],
         *[(name, "kernels.cpp", [f"-DQK_SET={name}", *flags]) for name, flags in sets.items()],
     ]

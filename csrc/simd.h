@@ -29,7 +29,7 @@ constexpr int LANES = 4, REGISTERS = 15;  // with no fused multiply-add, one mor
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Bits = std::int32_t __attribute__((vector_size(4 * LANES)));
-using LooseVec = float __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef float LooseVec __attribute__((vector_size(4 * LANES), aligned(4)));  // clang ignores this in `using`
 
 // Calls f(0) … f(N - 1) with constants, so that arrays of vectors stay in registers.
 template <class F, int... I>
@@ -130,12 +130,12 @@ QK_INLINE Vec shuffle(Vec a, Vec b) {
 
 // Lane i of the result is lane which[i].
 QK_INLINE Vec permute(Vec v, Bits which) {
-#ifdef __clang__
-  Vec result;
-  unroll<LANES>([&](int i) QK_LAMBDA { result[i] = v[which[i]]; });
-  return result;
+#if defined(__AVX512F__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(which), v);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(v, __m256i(which));
 #else
-  return __builtin_shuffle(v, which);
+  return Vec{v[which[0]], v[which[1]], v[which[2]], v[which[3]]};
 #endif
 }
 

@@ -28,13 +28,12 @@ class KernelPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._calls: dict[tuple[str, str, int], tuple[Any, Tiling]] = {}
-        steps = skips(problem)
-        self._sample = (
-            (..., *(slice(None, None, step) for step in steps)) if max(steps, default=1) > 1 else None
-        )
+        self._skips = skips(problem)
 
     def _sampled(self, x: Tensor) -> Tensor:
-        return x[self._sample] if self._sample else x
+        if max(self._skips, default=1) == 1:
+            return x
+        return x[:, :, *(slice(None, None, step) for step in self._skips)]
 
     def _planned(self, stage: str) -> tuple[Any, Tiling]:
         """The instruction set and the thread count may change between calls."""

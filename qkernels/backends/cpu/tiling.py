@@ -12,9 +12,11 @@ TILE, POINTS = 4, 36
 CACHE = 1 << 20  # a core's second-level cache
 SHARED_CACHE = 4 << 20  # its fair part of the third; tensors larger than this come from memory
 MOST_SCRATCH = 16 << 20  # for one box, unless even the smallest needs more
+MOST_PIXELS = 1 << 13
 # Cycles, measured with AVX-512 on Zen 5.
 WAKING_THREADS = 12_000
 PLACING_A_BOX = 1_500
+RUN, RUN_FROM_MEMORY = 250, 900  # starting on one vector's rows of pixels
 TRANSFORM = 90  # of one vector of one tile
 
 
@@ -68,19 +70,22 @@ def _lengths(size: int, unit: int) -> list[int]:
     return sorted({_ceil(units, _ceil(units, limit)) * unit for limit in limits})
 
 
-def _boxes(c: Convolution, unit: Sizes) -> Iterator[Sizes]:
-    """A box takes several samples only once it holds a whole one."""
-    batch, *spatial = (_lengths(size, step) for size, step in zip(c.result_size, unit, strict=True))
-    # Short pieces of rows waste most of each load.
-    spatial[-1] = [width for width in spatial[-1] if width >= min(8, c.result_size[-1])]
-    yield from cartesian([1], *spatial)
-    yield from ((n, *(lengths[-1] for lengths in spatial)) for n in batch[1:])
+class _Work(NamedTuple):
+    """One box of one group. Times are in cycles."""
+
+    held: float  # bytes of scratch
+    filters: int  # packed vectors of weights, which the products read once
+    sources: float  # the time to read and transform them
+    results: float
+    products: float
 
 
 class Planner:
     """The ways to run one pass. `gradient` is for the weight's gradient."""
 
-    def __init__(self, conv: Convolution, gradient: bool, channels_last: bool, lanes: int, threads: int):
+    def __init__(
+        self, conv: Convolution, gradient: bool, channels_last: bool, lanes: int, threads: int
+    ) -> None:
         self.conv, self.gradient, self.lanes, self.threads = conv, gradient, lanes, threads
         self.channels_last = channels_last or prod(conv.result_size[1:]) == 1
         parts = len(conv.source_mix[0])
@@ -99,14 +104,24 @@ class Planner:
         return min(self.candidates())[1]
 
     def candidates(self) -> Iterator[tuple[float, Tiling]]:
+        """Each tiling worth trying, after its cycles."""
         c = self.conv
-        for box in _boxes(c, c.up):
-            yield from self._shared_out(box)
+        for box in self._boxes(c.up):
+            yield from self._shared_out(box, winograd=False, trim=False)
             if prod(c.up) == 1 and prod(self.useful) < 0.97:
-                yield from self._shared_out(box, trim=True)
+                yield from self._shared_out(box, winograd=False, trim=True)
         if c.kernel[2:] == (3, 3) and prod(c.down + c.up) == abs(prod(c.step[2:])) == 1 and not c.depthwise:
-            for box in _boxes(c, (1, 1, TILE, TILE)):
-                yield from self._shared_out(box, winograd=True)
+            for box in self._boxes((1, 1, TILE, TILE)):
+                yield from self._shared_out(box, winograd=True, trim=False)
+
+    def _boxes(self, unit: Sizes) -> list[Sizes]:
+        batch, depths, heights, widths = map(_lengths, self.conv.result_size, unit)
+        # Short pieces of rows waste most of each load and each fetch from memory.
+        shortest = min(widths[-1], 8 if self.channels_last else 32)
+        boxes = list(cartesian([1], depths, heights, [width for width in widths if width >= shortest]))
+        # A box takes several samples only once it holds a whole one.
+        boxes += [(n, *boxes[-1][1:]) for n in batch[1:]]
+        return [box for box in boxes if prod(box) <= max(MOST_PIXELS, prod(boxes[0]))]
 
     def _moving(self, box: Sizes, size: Sizes) -> float:
         """Cycles to copy one vector of a box in or out. Each contiguous run starts cold."""
@@ -115,61 +130,63 @@ class Planner:
             run *= length
             if length < whole:
                 break
-        padding = 2 * self.sheets * (prod(box) - prod(inside))
+        padding, pixel = 2 * self.sheets * (prod(box) - prod(inside)), 3 + 3 * self.sheets
         if self.channels_last:
-            return padding + prod(inside) * (3 + 3 * self.sheets + 8 / run)
+            return padding + prod(inside) * (pixel + 8 / run)
         loaded = _ceil(run, self.lanes) * self.lanes
-        return padding + prod(inside) / run * (loaded * (3 + 3 * self.sheets) + (900 if self.large else 250))
+        return padding + prod(inside) / run * (loaded * pixel + (RUN_FROM_MEMORY if self.large else RUN))
 
-    def _shared_out(
-        self, box: Sizes, winograd: bool = False, trim: bool = False
-    ) -> Iterator[tuple[float, Tiling]]:
-        """The cycles of each way to share these boxes among the threads."""
-        c, sheets, chunks = self.conv, self.sheets, self.chunks
-        reach, boxes = _reach(c, box), prod(map(_ceil, c.result_size, box))
-        points, taps = (POINTS, c.kernel[1]) if winograd else (1, prod(c.kernel))
+    def _work(self, box: Sizes, winograd: bool, trim: bool) -> _Work:
+        c, reach = self.conv, _reach(self.conv, box)
+        planes = self.sheets * (POINTS if winograd else 1)
+        taps = c.kernel[1] if winograd else prod(c.kernel)
         items = prod(box) // (TILE * TILE if winograd else 1)
         source_items = items // box[1] * reach[1] if winograd else prod(reach)
-        held = (
-            4 * self.lanes * sheets * points * (self.sources * source_items + self.results / chunks * items)
-        )
+        held = 4 * self.lanes * planes * (self.sources * source_items + self.results / self.chunks * items)
         spilling = 1 + 0.12 * min(max(held / CACHE - 0.6, 0), 1) + 0.1 * (held / SHARED_CACHE) ** 2
 
-        # Per box: its sources, its results and the products, which read each packed vector of weights once.
-        filters = sheets * points * self.results * c.sources * taps
-        transform = winograd * sheets * TRANSFORM
+        transform = winograd * self.sheets * TRANSFORM
         sources = self.sources * (self._moving(reach, c.source_size) + transform * source_items) * spilling
         results = self.results * (self._moving(box, c.result_size) + transform * items) * spilling
-        products = filters * items / prod(c.up) / 2 + sheets * points * self.results * (items + 10)
+        filters = planes * self.results * c.sources * taps
+        products = filters * items / prod(c.up) / 2 + planes * self.results * (items + 10)
         if trim:
             # Each span along an edge is a product of its own, which needs tables and reads the weights again.
             edges = zip(c.kernel, self.useful, c.result_size, box, strict=True)
             spans = prod(1 + (k - 1) / _ceil(size, n) for k, useful, size, n in edges if useful < 1)
-            tables = 3 * taps * (items + 50 if self.gradient else spans * (c.sources + 20))
-            rebuilt = self.threads / boxes if box[1:] == c.result_size[1:] else 1
-            reread = sheets * self.results * taps * 8 if self.gradient else filters * spans
-            held += 3 * tables
-            products = (products + reread) * prod(self.useful) + tables * rebuilt
-        packing = 2 * filters + 6 * sheets * self.results * c.sources * prod(c.kernel)
+            entries = taps * (items + 50 if self.gradient else spans * (c.sources + 20))
+            rebuilt = self.threads * box[0] / c.result_size[0] if box[1:] == c.result_size[1:] else 1
+            reread = planes * self.results * taps * 8 if self.gradient else filters * spans
+            held += 8 * entries
+            products = (products + reread) * prod(self.useful) + 3 * entries * rebuilt
+        return _Work(held, filters, sources, results, products)
 
+    def _shared_out(self, box: Sizes, winograd: bool, trim: bool) -> Iterator[tuple[float, Tiling]]:
+        """Each way to share these boxes among the threads."""
+        c, work = self.conv, self._work(box, winograd, trim)
+        boxes = prod(map(_ceil, c.result_size, box))
+        packing = 2 * work.filters + 6 * self.sheets * self.results * c.sources * prod(c.kernel)
         # Only the products leave the caches free to prefetch, but strided reading gains in any case.
         strided = self.channels_last and max(self.sources, self.results) > 1
-        prefetch = self.large and (strided or products > 2 * (sources + results))
+        prefetch = self.large and (strided or work.products > 2 * (work.sources + work.results))
+
         for threads in {1, self.threads}:
-            for splits in {min(chunks, n) for n in (1, threads, _ceil(threads, boxes * c.groups))}:
-                share = _ceil(chunks, splits) / chunks
-                near = held + 4 * self.lanes * filters * share < CACHE or boxes * splits <= threads
-                weights = filters * (0.5 if near else 3 if self.gradient else 2)
-                job = PLACING_A_BOX + sources + share * (results + products + weights)
-                slabs = min(boxes, _ceil(threads, splits * c.groups)) if self.gradient else 1
-                rounds = _ceil(slabs * splits * c.groups, threads)
-                if self.gradient:
-                    cycles = rounds * (_ceil(boxes, slabs) * job + share * packing * (1 + (slabs > 1)))
-                else:
-                    jobs = _ceil(boxes * splits * c.groups, threads)
-                    cycles = jobs * job + share * packing * min(jobs, c.groups) * (1 if near else 1.5)
-                cycles = cycles * max(1, held / MOST_SCRATCH) ** 2 + WAKING_THREADS * (threads > 1)
-                yield (
-                    cycles,
-                    Tiling(winograd, trim, box, chunks, splits, slabs, self.stream, prefetch, threads),
+            for splits in {min(self.chunks, n) for n in (1, threads, _ceil(threads, boxes * c.groups))}:
+                share = _ceil(self.chunks, splits) / self.chunks
+                cached = (
+                    work.held + 4 * self.lanes * work.filters * share < CACHE or boxes * splits <= threads
                 )
+                weights = work.filters * (0.5 if cached else 3 if self.gradient else 2)
+                job = PLACING_A_BOX + work.sources + share * (work.results + work.products + weights)
+                if self.gradient:
+                    slabs = min(boxes, _ceil(threads, splits * c.groups))
+                    slab = _ceil(boxes, slabs) * job + share * packing * min(slabs, 2)
+                    cycles = _ceil(slabs * splits * c.groups, threads) * slab
+                else:
+                    slabs, jobs = 1, _ceil(boxes * splits * c.groups, threads)
+                    cycles = jobs * job + share * packing * min(jobs, c.groups) * (1 if cached else 1.5)
+                cycles = cycles * max(1, work.held / MOST_SCRATCH) ** 2 + WAKING_THREADS * (threads > 1)
+                tiling = Tiling(
+                    winograd, trim, box, self.chunks, splits, slabs, self.stream, prefetch, threads
+                )
+                yield cycles, tiling
