@@ -32,7 +32,7 @@ class Prefetcher {
   }
 
  private:
-  static constexpr std::uintptr_t LINE = 64, CYCLES_PER_LINE = 16;
+  static constexpr std::uintptr_t LINE = 64, CYCLES_PER_LINE = 12;
   std::vector<std::pair<std::uintptr_t, std::uintptr_t>> spans_;
   std::size_t next_ = 0;
   std::uintptr_t at_ = 0, end_ = 0;

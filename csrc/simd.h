@@ -96,7 +96,12 @@ QK_INLINE void store_some(float* to, Vec v, int count) { std::memcpy(to, &v, cou
 #endif
 
 QK_INLINE Vec load(const float* from, int count) {
-  return count == LANES ? Vec(*reinterpret_cast<const LooseVec*>(from)) : load_some(from, count);
+  if (count < LANES) return load_some(from, count);
+  Vec v = *reinterpret_cast<const LooseVec*>(from);
+#ifdef __AVX2__
+  asm("" : "+v"(v));  // or GCC loads it again for each shuffle, and it may straddle two cache lines
+#endif
+  return v;
 }
 
 // Streaming pays only for whole cache lines, which narrower vectors do not fill.
