@@ -33,5 +33,7 @@ def race(ours, rivals, device="cpu", burst=0.02):
     samples = {name: [] for name in steps if name in ours or times[name] < HOPELESS * best}
     for _ in range(ROUNDS[device]):
         for name, found in samples.items():
+            # Each is timed as in a loop of its own, not on the caches and free pages that another left.
+            steps[name]()
             found.append(seconds_per_call(steps[name], max(1, int(burst / times[name])), device))
     return times | {name: statistics.median(found) for name, found in samples.items()}
