@@ -137,7 +137,7 @@ def main():
     parser.add_argument("part", nargs="?", choices=["check", "speed"])
     parser.add_argument("--only", nargs="+", default=[""], help="the calls and checks whose names start so")
     parser.add_argument("--eager", action="store_true", help="leave out the torch.compile rivals")
-    parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long")
+    parser.add_argument("--minutes", type=float, default=7.8, help="stop after this long")
     parser.add_argument("--out", type=Path, help="default: gpu-report/PART.md")
     parser.add_argument("--rehearse", action="store_true")
     args = parser.parse_args()

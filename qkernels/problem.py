@@ -18,7 +18,7 @@ def dense_strides(shape: Sequence[int], channels_last: bool) -> Sizes:
     strides, step = [0] * len(shape), 1
     for axis in reversed([0, *axes[2:], 1] if channels_last else axes):
         strides[axis] = step
-        step = step * torch.sym_max(shape[axis], 1)
+        step = step * torch.sym_max(shape[axis], 1)  # type: ignore[assignment]
     return tuple(strides)
 
 

@@ -1,4 +1,4 @@
-"""The stock ways to compute a quaternion layer, as users would write them. Speed is measured against these."""
+"""The stock ways to compute a quaternion layer, as users would write them: the rivals in every benchmark."""
 
 from collections.abc import Callable
 
@@ -50,7 +50,7 @@ def stock_forms(
         bias = None if bias is None else regroup(bias, 4, groups, 0)
         return regroup(real(regroup(x, 4, groups, 1), folded, bias, groups=groups), groups, 4, 1)
 
-    forms = {"separate": separate, "grouped": grouped, "dense": dense}
+    forms: dict[str, Layer] = {"separate": separate, "grouped": grouped, "dense": dense}
     if product != "separable" or like.dim() == 2:
         del forms["grouped"]
     return forms

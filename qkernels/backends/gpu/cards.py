@@ -18,7 +18,8 @@ class Card(NamedTuple):
         if device.type != "cuda":  # the interpreter
             return H100
         p = torch.cuda.get_device_properties(device)
-        return Card(p.name, 10 * p.major + p.minor, p.multi_processor_count, p.shared_memory_per_block_optin)
+        shared = p.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return Card(p.name, 10 * p.major + p.minor, p.multi_processor_count, shared)
 
 
 # For compiling without a GPU. The limits are from the CUDA C++ Programming Guide.

@@ -106,8 +106,8 @@ def _operand(
     if reach == 0:
         return replace(operand, run=run)
     halo = 1 if reach == 1 and tile.pixels % anchors[-1] == 0 else max(2, next_power_of_2(reach))
-    shifts = {"shifts": last.taps, "first_shift": last.start, "shift_step": last.step, "halo": halo}
-    return replace(operand, axes=(*axes[:-1], Axis()), run=run, **shifts)
+    operand = replace(operand, axes=(*axes[:-1], Axis()), run=run, halo=halo)
+    return replace(operand, shifts=last.taps, first_shift=last.start, shift_step=last.step)
 
 
 def evenly_tapped(weight: Tensor) -> Tensor:

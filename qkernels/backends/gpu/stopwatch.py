@@ -49,7 +49,8 @@ def is_capturing(device: torch.device) -> bool:
 def host_and_gpu_seconds(call: Callable[[], object], calls: int = _CALLS) -> tuple[float, float]:
     """The best of a few rounds. The GPU is kept busy while the calls queue, so neither time has the other."""
     call()
-    host, gpu = [], []
+    host: list[float] = []
+    gpu: list[float] = []
     for _ in range(_ROUNDS + 1):
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         if host:

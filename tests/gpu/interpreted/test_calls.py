@@ -1,14 +1,17 @@
 """The forced Triton back end against float64."""
 
+import random
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
 import qkernels
 
 from ...accuracy import assert_close, check, expected, results
 from ...shapes import AWKWARD, Case
-from ...strategies import cases
+from ...strategies import cases, scrambled
 
 ALIGNED = Case("aligned", 2, 12, 8, (3, 8))
 
@@ -19,11 +22,16 @@ def test_awkward_shapes(case, dtype, channels_last):
     check(case, "triton", case.tensors(dtype, channels_last=channels_last))
 
 
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
-@given(cases())
-def test_random_calls(drawn):
-    case, channels_last = drawn
-    check(case, "triton", case.tensors(channels_last=channels_last))
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(
+    cases(widest=5, sizes=(24, 8, 4)), st.sampled_from([False, True, "scrambled"]), st.integers(0, 1 << 30)
+)
+def test_random_calls(case, layout, seed):
+    assume(case.groups < 5 and case.batch < 4)  # the interpreter takes a tenth of a second for each program
+    tensors = case.tensors(channels_last=layout is True, seed=seed)
+    if layout == "scrambled":
+        tensors = [scrambled(tensor, random.Random(seed)) for tensor in tensors]
+    check(case, "triton", tensors)
 
 
 def _sliced(tensor):
