@@ -10,7 +10,7 @@ from itertools import cycle, product
 import torch
 
 import qkernels
-from tests.accuracy import assert_close, check, expected, results
+from tests.accuracy import assert_close, check, expected, results, run_pass
 from tests.shapes import AWKWARD, QCNN_LAYERS, Case
 
 ARITHMETIC = {
@@ -40,6 +40,32 @@ def accuracy(case, arithmetic, channels_last, device):
     with float32_precision(arithmetic == "tf32"):
         tensors = case.tensors(ARITHMETIC[arithmetic], device, channels_last)
         return check(case, "triton", tensors, tf32=arithmetic == "tf32")
+
+
+def every_form(case, dtype, channels_last, device):
+    """Also the forms that lose the timing on this card."""
+    from qkernels.backends.gpu.kernel_plan import STAGES, dot_precision
+    from qkernels.backends.gpu.tuned import forms
+
+    tensors = case.tensors(dtype, device, channels_last)
+    problem, exact, errors = (
+        case.problem(dtype, tensors[0].device, channels_last),
+        expected(case, *tensors),
+        [],
+    )
+    for stage in STAGES:
+        for plan in forms(problem, stage, dot_precision(problem), only_triton=False).values():
+            actual, place = run_pass(plan, stage, *tensors)
+            errors.append(assert_close(actual, exact[place]))
+    return max(errors)
+
+
+def compiled_graphs(case, dtype, device):
+    """Tuning inside the warm-up of torch.compile's own CUDA graphs leaves nothing in their memory."""
+    tensors = case.tensors(dtype, device)
+    function = torch.compile(case.function(), mode="reduce-overhead")
+    actual = [[t.clone() for t in results(function, *tensors)] for _ in range(4)]
+    return assert_close(actual[-1], expected(case, *tensors))
 
 
 def _forced(case, tensors):
@@ -91,8 +117,9 @@ def tuning_leaves_no_trace(case, dtype, device):
     """The call that tunes gives what later ones give, and draws no random number."""
     tensors = case.tensors(dtype, device)
     states = torch.get_rng_state(), torch.cuda.get_rng_state()
-    first, second = _forced(case, tensors), _forced(case, tensors)
-    assert all(map(torch.equal, first, second))
+    first, second = (results(case.function(), *tensors) for _ in range(2))
+    # cuDNN's weight gradient may add in any order.
+    assert torch.equal(first[0], second[0])
     assert all(map(torch.equal, states, (torch.get_rng_state(), torch.cuda.get_rng_state())))
     return assert_close(first, expected(case, *tensors))
 
@@ -121,6 +148,9 @@ def all_checks():
         for case, arithmetic, last in calls
     }
     return checks | {
+        "every form": partial(every_form, _ODD, torch.bfloat16, False),
+        "every form channels-last": partial(every_form, _ODD, torch.bfloat16, True),
+        "compiled graphs": partial(compiled_graphs, _ODD.but("new", inputs=44), torch.bfloat16),
         "side stream": partial(side_stream, _ODD, torch.bfloat16),
         "graph replay": partial(graph_replay, _ODD.but("new", inputs=40), torch.bfloat16, False),
         "graph replay after tuning": partial(
@@ -140,6 +170,7 @@ def rehearsal_checks():
     tiny = AWKWARD[0]
     return {
         "accuracy": partial(accuracy, tiny, "float16", True),
+        "every form": partial(every_form, tiny, torch.float32, False),
         "side stream": partial(side_stream, tiny, torch.float32),
         "repeats": partial(repeats, tiny, torch.float32, 1),
     }

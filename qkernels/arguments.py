@@ -1,7 +1,7 @@
 """Checks a call's arguments and turns them into a `Problem`."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import NamedTuple
 
@@ -60,7 +60,7 @@ def check_channels(name: str, channels: int, groups: int = 1) -> None:
 
 
 def per_axis(name: str, value: Ints, dims: int, least: int) -> Sizes:
-    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    values = tuple(value) if isinstance(value, Iterable) else (value,)
     if len(values) == 1:
         values *= dims
     if len(values) != dims or not all(hasattr(v, "__index__") and v >= least for v in values):

@@ -13,7 +13,7 @@ from . import backends, ops, reference
 from .arguments import Options, describe, normalised, wrong_axes
 from .backends.base import Plan
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN = (Tensor, torch.nn.Parameter)
 _MOST_PLANS = 4096
 _plans: dict[tuple[Any, ...], Plan] = {}
 
@@ -27,16 +27,21 @@ def _is_portable() -> bool:
     return is_exporting() or _is_tracing() or forward_ad._current_level >= 0
 
 
+def _is_plain(tensor: Tensor | None) -> bool:
+    """Whether memory holds the values: PyTorch also has lazily negated tensors, and zeros without memory."""
+    return tensor is None or (type(tensor) in _PLAIN and not (tensor.is_neg() or tensor._is_zerotensor()))
+
+
 def is_eager(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
     """Whether these are plain tensors that no compiler, tracer or function transform is following."""
-    plain = type(x) in _PLAIN and type(weight) in _PLAIN and type(bias) in _PLAIN
-    return plain and not (is_dynamo_compiling() or _is_transformed() or _is_portable())
+    followed = is_dynamo_compiling() or _is_transformed() or _is_portable()
+    return not followed and _is_plain(x) and _is_plain(weight) and _is_plain(bias)
 
 
 def is_final(grad: Tensor) -> bool:
     """Whether a backward pass got a plain gradient, and nothing will differentiate or batch its work."""
     watched = torch.is_grad_enabled() or _is_transformed()
-    return type(grad) in _PLAIN and not watched and not is_legacy_batchedtensor(grad)
+    return not (watched or is_legacy_batchedtensor(grad)) and _is_plain(grad)
 
 
 class QuaternionConvolution(torch.autograd.Function):
@@ -128,6 +133,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any,
         return _on_reference(x, weight, bias, named)
     problem = describe(x, weight, bias, named)
     if _is_portable():
+        if not is_exporting() and (forced := backends.forced_backend()) not in (None, "", "torch"):
+            raise backends.refused(forced, "only stock operators have forward-mode derivatives")
         return _on_reference(x, weight, bias, named)
     function = ops.InputGrad if named.transposed else ops.Forward
     return function.apply(x, weight, bias, ops.Geometry.of(problem))

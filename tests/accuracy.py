@@ -60,3 +60,13 @@ def check(case, backend, tensors, tf32=False):
     assert sorted(p.stage for p in passes) == ["forward", "input_grad", "weight_grad"]
     assert {p.backend for p in passes} == {backend}
     return assert_close(actual, expected(case, *tensors), tf32)
+
+
+def run_pass(plan, stage, x, weight, bias, dy):
+    """The pass's results, and where they stand among those of `expected`."""
+    with torch.no_grad(), poisoned_buffers():
+        if stage == "forward":
+            return [plan.forward(x, weight, bias)], slice(0, 1)
+        if stage == "input_grad":
+            return [plan.input_grad(dy, weight, None)], slice(1, 2)
+        return list(plan.weight_grad(x, dy, True)), slice(2, 4)

@@ -172,3 +172,25 @@ def test_a_call_first_seen_in_inference_mode_can_train():
     with torch.inference_mode():
         case.function()(*tensors[:3])
     accuracy.assert_close(accuracy.results(case.function(), *tensors), accuracy.expected(case, *tensors))
+
+
+def test_lazily_negated_operands_and_gradients():
+    case = CASES[0]
+    x, weight, bias, dy = case.tensors()
+    negated = [torch.complex(t, -t).detach().conj().imag for t in (x, dy)]
+    assert all(t.is_neg() for t in negated)
+    exact = accuracy.expected(case, x, weight, bias, dy)
+    for operands in ((negated[0].requires_grad_(), weight, bias, dy), (x, weight, bias, negated[1])):
+        accuracy.assert_close(accuracy.results(case.function(), *operands), exact)
+
+
+def test_a_zero_gradient_without_memory():
+    x, weight, bias, _ = CASES[0].tensors()
+    CASES[0].function()(x, weight, bias).sgn().sum().backward()
+    assert not any(t.grad.any() for t in (x, weight, bias))
+
+
+def test_a_forced_back_end_refuses_forward_mode():
+    x, weight, bias, _ = CASES[0].tensors()
+    with qkernels.use_backend("cpu"), pytest.raises(RuntimeError, match="forward-mode"):
+        torch.func.jvp(lambda x: CASES[0].function()(x, weight, bias), (x,), (x,))

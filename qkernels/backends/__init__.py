@@ -16,7 +16,7 @@ from types import ModuleType
 
 from ..problem import Problem
 from . import recording
-from .base import Plan
+from .base import Plan, say_once
 from .recording import record
 
 __all__ = ["record", "use_backend"]
@@ -36,7 +36,7 @@ def _module(name: str) -> ModuleType:
 def use_backend(name: str) -> Iterator[None]:
     """Forces "cpu", "triton" or "torch" in the whole process, as `QKERNELS_BACKEND` does.
 
-    A call that the back end cannot serve raises; nothing falls back.
+    A call that the back end cannot serve raises; nothing falls back, except while exporting.
     """
     _module(name)
     _forced.append(name)
@@ -55,15 +55,22 @@ def forced_backend() -> str | None:
     return _forced[-1] if _forced else os.environ.get("QKERNELS_BACKEND")
 
 
+def refused(forced: str | None, reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"the forced back end {forced!r} cannot serve this call: {reason}. "
+        "Unset QKERNELS_BACKEND, or leave use_backend(), to let qkernels choose"
+    )
+
+
 @lru_cache(maxsize=1024)
 def choose_plan(problem: Problem, forced: str | None) -> Plan:
     backend = _module(forced or _BY_DEVICE.get(problem.device.type, "torch"))
-    reason = backend.unavailable() or backend.refusal(problem)
+    missing = backend.unavailable()
+    reason = missing or backend.refusal(problem)
     if reason and forced:
-        raise RuntimeError(
-            f"the forced back end {forced!r} cannot serve this call: {reason}. "
-            "Unset QKERNELS_BACKEND, or leave use_backend(), to let qkernels choose"
-        )
+        raise refused(forced, reason)
+    if missing:
+        say_once(f"qkernels runs {problem.device.type.upper()} calls on plain PyTorch: {missing}")
     return (_module("torch") if reason else backend).plan(problem, bool(forced))
 
 

@@ -1,12 +1,19 @@
 """What every back end provides for a problem."""
 
+import warnings
 from abc import ABC, abstractmethod
+from functools import cache
 
 from torch import Tensor
 
 from ..problem import Problem
 
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+@cache
+def say_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def channel_sums(tensor: Tensor) -> Tensor:

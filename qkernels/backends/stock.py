@@ -114,10 +114,14 @@ class StockPlan(Plan):
 
 
 @cache
-def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    # Filled on the device: a copy from the host would break a CUDA graph's capture.
+def _table(values: tuple[float, ...], dtype: torch.dtype, pinned: bool) -> Tensor:
     with torch.inference_mode(False):
-        return torch.stack([torch.full((), value, dtype=dtype, device=device) for value in values])
+        return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=pinned)
+
+
+def _constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Never kept on a GPU, where it could land in a CUDA graph's pool. A graph can record a pinned copy.
+    return _table(values, dtype, device.type == "cuda").to(device, non_blocking=True)
 
 
 class DensePlan(StockPlan):
@@ -128,30 +132,32 @@ class DensePlan(StockPlan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self.conv = _RealConvolution(problem, problem.groups)
-        _, inputs, weights, signs = zip(*problem.product.blocks, strict=True)
-        parts, by_weight = problem.product.parts, sorted(range(len(weights)), key=weights.__getitem__)
-        self.signs = _constant(signs, problem.dtype, problem.device).view(1, parts, 1, parts, 1)
+        _, inputs, self.sources, self.signs = zip(*problem.product.blocks, strict=True)
+        self.by_source = tuple(sorted(range(len(self.sources)), key=self.sources.__getitem__))
         # Where a block's weight part is its input part, broadcasting does the indexing.
-        self.indexed = inputs != weights
-        self.sources = _constant(weights, torch.int64, problem.device)
-        self.by_source = _constant(tuple(by_weight), torch.int64, problem.device)
+        self.indexed = inputs != self.sources
+
+    def _sign_blocks(self) -> Tensor:
+        p = self.problem
+        return _constant(self.signs, p.dtype, p.device).view(1, p.product.parts, 1, p.product.parts, 1)
 
     def _fold(self, weight: Tensor) -> Tensor:
         p, parts = self.problem, self.problem.product.parts
         blocks = weight.reshape(parts, p.groups, p.group_outputs, -1)
         if self.indexed:
-            blocks = blocks.index_select(0, self.sources)
+            blocks = blocks.index_select(0, _constant(self.sources, torch.int64, p.device))
         # (output part, input part, group, filter, taps) → (group, output part, filter, input part, taps)
         blocks = blocks.view(-1, parts, *blocks.shape[1:]).permute(2, 0, 3, 1, 4)
         dense = weight.new_empty(p.groups, parts, p.group_outputs, parts, blocks.shape[-1])
-        return torch.mul(blocks, self.signs, out=dense).view(weight.shape[0], -1, *p.kernel)
+        return torch.mul(blocks, self._sign_blocks(), out=dense).view(weight.shape[0], -1, *p.kernel)
 
     def _unfold(self, dense: Tensor) -> Tensor:
         p, parts = self.problem, self.problem.product.parts
-        signed = dense.reshape(p.groups, parts, p.group_outputs, parts, -1) * self.signs
+        signed = dense.reshape(p.groups, parts, p.group_outputs, parts, -1) * self._sign_blocks()
         blocks = signed.permute(1, 3, 0, 2, 4)
         if self.indexed:
-            blocks = blocks.flatten(0, 1).index_select(0, self.by_source).view(blocks.shape).transpose(0, 1)
+            order = _constant(self.by_source, torch.int64, p.device)
+            blocks = blocks.flatten(0, 1).index_select(0, order).view(blocks.shape).transpose(0, 1)
         return blocks.sum(0).reshape(p.weight_shape)
 
     def _regroup(self, tensor: Tensor, to_groups: bool, axis: int = 1) -> Tensor:

@@ -26,17 +26,22 @@ def info(options: Namespace) -> None:
     import torch
 
     from .. import backends
+    from ..backends import cpu
     from ..pipelines import devices, versions
 
     print(", ".join(f"{name} {version or '(not installed)'}" for name, version in versions.current().items()))
     print(f"System: {platform.platform()}")
     print(f"Training device: {devices.describe(devices.prepare())}")
     print(f"Vector instructions in PyTorch: {torch.backends.cpu.get_cpu_capability()}")
+    availability = backends.availability()
+    if availability["cpu"] is None:
+        print(f"Vector instructions in qkernels: {cpu.instruction_set()}")
     print("Back ends:")
-    for name, reason in backends.availability().items():
+    for name, reason in availability.items():
         print(f"  {name:7} {'usable' if reason is None else f'not usable: {reason}'}")
     if forced := backends.forced_backend():
-        print(f"QKERNELS_BACKEND forces {forced!r}.")
+        unknown = "" if forced in availability else f", which is none of {', '.join(availability)}"
+        print(f"QKERNELS_BACKEND forces {forced!r}{unknown}.")
 
 
 def train(options: Namespace) -> None:

@@ -36,12 +36,13 @@ class _QBatchNorm(_BatchNorm):
         dtype: torch.dtype | None = None,
         *,
         mode: str = "component",
+        **stock: Any,  # what newer versions of PyTorch add, such as bias=False
     ) -> None:
         check_channels("num_features", num_features)
         if mode not in _MODES:
             raise ValueError(f"mode={mode!r} is unknown: use {' or '.join(map(repr, _MODES))}")
         self.mode = "component"  # until the other modes' tensors exist, since the base class resets them
-        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype)
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, **stock)
         self.mode = mode
         if mode == "component":
             return
@@ -49,7 +50,7 @@ class _QBatchNorm(_BatchNorm):
         del self.running_var
         shape = (num_features // 4, 4, 4) if mode == "whiten" else (num_features // 4,)
         covariance = torch.empty(shape, device=device, dtype=dtype) if track_running_stats else None
-        self.register_buffer("running_cov", covariance)
+        self.register_buffer("running_cov", None if covariance is None else widened(covariance))
         if mode == "whiten":
             # Apart from `weight`, which initialisers fill with ones.
             coupling = nn.Parameter(torch.empty(shape[0], 6, device=device, dtype=dtype)) if affine else None
@@ -63,6 +64,14 @@ class _QBatchNorm(_BatchNorm):
                 "or be folded like a stock norm: use mode='component' for that"
             )
         return super().__getattr__(name)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        # 16 bits cannot tell close parts apart, so the covariance follows `.half()` only to float32.
+        before = self._buffers.get("running_cov")
+        super()._apply(fn, recurse)
+        if before is not None and self.running_cov.itemsize < 4:
+            self._buffers["running_cov"] = before.to(self.running_cov.device, torch.float32)
+        return self
 
     def reset_running_stats(self) -> None:
         if self.mode == "component":
@@ -118,7 +127,7 @@ class _QBatchNorm(_BatchNorm):
 
     def _share_variance(self, x: Tensor, count: int | None) -> Tensor:
         """With the statistics of `count` values per channel, or with the running ones."""
-        weight, bias = (t.to(x.dtype) if self.affine else None for t in (self.weight, self.bias))
+        weight, bias = (None if t is None else t.to(x.dtype) for t in (self.weight, self.bias))
         if count is None:
             assert self.running_mean is not None
             mean, variance = self.running_mean.to(x.dtype), self.running_cov.to(x.dtype).repeat(4)
@@ -149,7 +158,7 @@ class _QBatchNorm(_BatchNorm):
         if not self.affine:
             return from_matrices(matmul(matrices, z), x)
         y = matmul(matmul(self._gains().to(x.dtype), matrices), z)
-        return from_matrices(y.add_(self.bias.view(4, -1).T.unsqueeze(2)), x)
+        return from_matrices(y if self.bias is None else y.add_(self.bias.view(4, -1).T.unsqueeze(2)), x)
 
 
 class QBatchNorm1d(_QBatchNorm, nn.BatchNorm1d):

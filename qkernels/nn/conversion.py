@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from ..arguments import check_product, is_channels_last
 from .conv import QConv1d, QConv2d, QConv3d, QConvTranspose1d, QConvTranspose2d, QConvTranspose3d
@@ -40,6 +41,8 @@ def _obstacle(layer: Any) -> str | None:
         return f"{type(layer).__name__} is a subclass, which may do more than the stock layer"
     if "forward" in vars(layer) or any(getattr(layer, hooks) for hooks in _HOOKS):
         return "hooks or a replaced forward would be lost"
+    if extra := {*layer._buffers, *layer._parameters, *layer._modules} - {"weight", "bias"}:
+        return f"its {', '.join(sorted(extra))} would be lost"
     if not layer.weight.is_floating_point():
         return f"the weight is {layer.weight.dtype}, not real floating point"
     if not layer.weight.requires_grad:
@@ -88,8 +91,10 @@ def _counterpart(layer: Any, product: str, copies: dict[int, Any]) -> nn.Module:
     if is_channels_last(weight):
         new.to(memory_format=torch.channels_last if weight.dim() == 4 else torch.channels_last_3d)
     for name, old in layer.named_parameters(recurse=False):
-        if name in ("weight", "bias"):
-            setattr(new, name, copies.setdefault(id(old), getattr(new, name)))
+        setattr(new, name, copies.setdefault(id(old), getattr(new, name).requires_grad_(old.requires_grad)))
+    for name in vars(layer).keys() - vars(new).keys():  # such as a user's marks for weight decay
+        if name != "_reversed_padding_repeated_twice":
+            setattr(new, name, getattr(layer, name))
     return new.train(layer.training)
 
 
@@ -102,6 +107,7 @@ def _report(model: nn.Module, names: dict[nn.Module, str], obstacles: dict[nn.Mo
     lines = [f"qkernels.convert swapped {swapped} of {len(names)} convolution and linear layers."]
     if swapped:
         lines[0] += " They start from new weights: train the model that it returned."
+        lines[0] += " If other code reads a swapped layer's weight, name that layer in skip=."
     lines += [f"Left {', '.join(layers)}: {reason}." for reason, layers in left.items()]
     movers = sorted({type(module).__name__ for module in model.modules() if may_move_channels(module)})
     if swapped and movers:
@@ -132,8 +138,10 @@ def convert(model: nn.Module, product: str = "separable", *, skip: Iterable[str]
     for module in model.modules():
         if module in names and module not in obstacles:
             copies[id(module)] = _counterpart(module, product, copies)
-        # Pruning and weight norm keep a computed weight, which deepcopy refuses.
-        computed = [value for value in vars(module).values() if isinstance(value, Tensor) and value.grad_fn]
+        # Pruning, weight norm and feature taps keep computed tensors, which deepcopy refuses.
+        computed = [
+            value for value in tree_leaves(vars(module)) if isinstance(value, Tensor) and value.grad_fn
+        ]
         copies.update({id(value): value.detach().clone() for value in computed})
     converted = copy.deepcopy(model, copies)
     warnings.warn(_report(model, names, obstacles), stacklevel=2)

@@ -1,5 +1,7 @@
 """Quaternion group normalisation."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -25,9 +27,10 @@ class QGroupNorm(nn.GroupNorm):
         affine: bool = True,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        **stock: Any,  # what newer versions of PyTorch add, such as bias=False
     ) -> None:
         check_channels("num_channels", num_channels, num_groups)
-        super().__init__(num_groups, num_channels, eps, affine, device, dtype)
+        super().__init__(num_groups, num_channels, eps, affine, device, dtype, **stock)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.group_norm(input, 4 * self.num_groups, self.weight, self.bias, self.eps)

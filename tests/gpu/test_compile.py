@@ -53,23 +53,37 @@ def test_every_tile_fits_every_card(card, dtype, precision, case, channels_last,
     assert_fits([lowered.first if stage == "weight_grad" else lowered.second], card)
 
 
+_NAMED = {case.name: case for case in AWKWARD}
+_BFLOAT16, _TF32, _FLOAT16, _TF32X3 = _ARITHMETIC
+# The code that tiles alone do not reach: strides, groups, halos, 3D, 64-bit offsets, the eight products.
 _UNUSUAL = [
-    case for case in AWKWARD if case.name in ("all-uneven", "signal", "hamilton-groups", "volume", "linear")
+    (_NAMED["all-uneven"], _TF32),
+    (_NAMED["signal"], _FLOAT16),
+    (_NAMED["volume"], _BFLOAT16),
+    (_NAMED["hamilton-groups"], _BFLOAT16),
+    (_NAMED["hamilton-linear"], _TF32X3),
+    (Case("eight-products", 1, 64, 64, (56, 56), product="hamilton"), _TF32X3),
+    (Case("wide", 2**13, 16, 16, (128, 128)), _BFLOAT16),
 ]
+_CARDS = cycle((L4, H100, A100))
 
 
 @pytest.mark.parametrize(
-    ("case", "arithmetic"),
-    list(zip([*_UNUSUAL, Case("wide", 2**13, 16, 16, (128, 128))], cycle(_ARITHMETIC[::-1]))),
-    ids=str,
+    ("case", "dtype", "precision", "stage", "card"),
+    [
+        pytest.param(case, *arithmetic, stage, card, id=f"sm_{card.capability} {case} {stage}")
+        for case, arithmetic in _UNUSUAL
+        for stage in STAGES
+        for card in ((A100, L4, H100) if _EXHAUSTIVE else [next(_CARDS)])
+    ],
 )
-def test_unusual_calls_compile(case, arithmetic):
-    problem = case.problem(arithmetic[0], "cuda")
-    for stage in STAGES:
-        plan = KernelPlan(problem, tiles.candidates(problem, stage, arithmetic[1])[0], arithmetic[1])
-        launches = plan.lower_dense(stage, L4)[:2]
-        assert launches[0].spec.wide == (case.name == "wide")
-        assert_fits(launches, L4)
+def test_unusual_calls_compile(case, dtype, precision, stage, card):
+    problem = case.problem(dtype, "cuda")
+    plan = KernelPlan(problem, tiles.candidates(problem, stage, precision)[0], precision)
+    launches = plan.lower_dense(stage, card)[:2]
+    assert launches[0].spec.wide == (case.name == "wide")
+    assert (launches[0].spec.rank == 8) == (precision == "tf32x3")
+    assert_fits(launches, card)
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -96,7 +110,7 @@ def test_the_papers_layers_use_tensor_cores_and_wide_loads_without_spills(case):
         assert "atom." not in kernel.asm["ptx"], stage
 
 
-def test_a_new_batch_or_image_size_compiles_nothing():
+def test_a_new_batch_or_an_image_that_aligns_alike_compiles_nothing():
     compiled = set()
     for batch, size in [(2, (5, 24)), (17, (64, 40))]:
         problem = Case("any", batch, 8, 8, size).problem(torch.float16, "cuda")

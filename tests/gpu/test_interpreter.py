@@ -31,5 +31,5 @@ def test_in_the_interpreter(name):
 def test_the_report_can_be_rehearsed(tmp_path):
     run("bench.gpu_report", "--rehearse", "--eager", "--out", str(tmp_path / "report.md"))
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert "3 checks passed" in report
+    assert "4 checks passed" in report
     assert "Roofline" in report

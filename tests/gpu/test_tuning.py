@@ -111,3 +111,14 @@ def test_no_memory_to_tune_in_leaves_the_rule(monkeypatch):
 
     monkeypatch.setattr(stopwatch, "time_forms", fail)
     assert plan().form("forward").startswith("triton")
+
+
+def test_kernels_that_cannot_be_built_leave_plain_pytorch(monkeypatch):
+    def fail(*_):
+        raise PermissionError("the cache is read-only")
+
+    monkeypatch.setattr(tuned, "compile_ahead", fail)
+    with pytest.warns(RuntimeWarning, match="plain PyTorch.*read-only"):
+        assert plan().form("forward").startswith("torch")
+    with pytest.raises(PermissionError):
+        plan(only_triton=True).form("forward")

@@ -133,3 +133,8 @@ def test_repr_shows_what_is_unusual():
         "QConv2d(8, 16, kernel_size=(3, 3), stride=(1, 1), padding=(1, 1), groups=2, product='separable', "
         "bias=False)"
     )
+
+
+def test_sizes_may_be_arrays():
+    layer = qkernels.QConv2d(8, 8, torch.tensor([3, 5]).numpy())
+    assert layer.kernel_size == (3, 5)

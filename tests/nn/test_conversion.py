@@ -164,3 +164,16 @@ def test_skip():
     assert "Left 0.0: named in skip" in report
     with pytest.raises(AttributeError, match="head"):
         qkernels.convert(original, skip="head")
+
+
+def test_what_users_added_to_a_layer_is_kept():
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+    model[0].bias.requires_grad_(False)
+    model[0].no_decay = True
+    model[1].register_buffer("mask", torch.ones(8))
+    model.taps = [model(torch.ones(1, 8))]
+    with pytest.warns(UserWarning, match="Left 1: its mask would be lost"):
+        converted = qkernels.convert(model)
+    assert isinstance(converted[0], qkernels.QLinear)
+    assert converted[0].no_decay and not converted[0].bias.requires_grad
+    assert torch.equal(converted.taps[0], model.taps[0])

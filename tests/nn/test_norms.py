@@ -215,3 +215,12 @@ def test_group_norm_groups_quaternion_channels():
 def test_bad_arguments(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_16_bit_whitening_norm_evaluates_as_it_trained():
+    torch.manual_seed(0)
+    grey, noise = torch.randn(16, 2, 12, 12), 0.1 * torch.randn(2, 16, 2, 12, 12)
+    x = torch.cat([torch.randn_like(grey), grey, grey + noise[0], grey + noise[1]], 1).bfloat16()
+    layer = qkernels.QBatchNorm2d(8, mode="whiten", momentum=None).bfloat16()
+    trained = layer(x).double()
+    assert (layer.eval()(x).double() - trained).norm() < 8e-3 * trained.norm()

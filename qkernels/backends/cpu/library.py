@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -30,9 +29,7 @@ def unavailable() -> str | None:
     try:
         module()
     except ImportError as error:
-        reason = f"its C++ kernels did not load ({error}); install a C++ compiler, then reinstall qkernels"
-        warnings.warn(f"qkernels runs CPU calls on plain PyTorch: {reason}", RuntimeWarning, stacklevel=2)
-        return reason
+        return f"its C++ kernels did not load ({error}); install a C++ compiler, then reinstall qkernels"
     return None
 
 

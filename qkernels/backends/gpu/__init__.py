@@ -1,6 +1,7 @@
 """The "triton" back end. Triton itself is imported with the first plan."""
 
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -16,11 +17,27 @@ def _interpreted() -> bool:
     return INTERPRETED
 
 
+def _unsupported(device: torch.device) -> str | None:
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return f"{torch.cuda.get_device_name(device)} is not an NVIDIA GPU of capability 8.0 or later"
+    return None
+
+
+@cache
 def unavailable() -> str | None:
     if find_spec("triton") is None:
         return "Triton is not installed (it has wheels for Linux only)"
-    if not torch.cuda.is_available() and not _interpreted():
+    if _interpreted():
+        return None
+    if not torch.cuda.is_available():
         return "PyTorch sees no CUDA GPU (TRITON_INTERPRET=1 runs the kernels on the CPU, slowly)"
+    reasons = [_unsupported(torch.device("cuda", index)) for index in range(torch.cuda.device_count())]
+    if all(reasons):
+        return reasons[0]
+    try:
+        import_module("triton").runtime.driver.active.get_current_device()
+    except Exception as error:
+        return f"Triton cannot start ({error}); it needs a C compiler and a writable TRITON_CACHE_DIR"
     return None
 
 
@@ -31,9 +48,7 @@ def refusal(problem: Problem) -> str | None:
         return "Triton's interpreter cannot multiply bfloat16" if problem.dtype == torch.bfloat16 else None
     if problem.device.type != "cuda":
         return f"the tensors are on {problem.device}, not on a CUDA GPU"
-    if torch.version.hip or torch.cuda.get_device_capability(problem.device) < (8, 0):
-        return f"{torch.cuda.get_device_name(problem.device)} is not an NVIDIA GPU of capability 8.0 or later"
-    return None
+    return _unsupported(problem.device)
 
 
 def plan(problem: Problem, forced: bool) -> Plan:

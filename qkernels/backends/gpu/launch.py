@@ -67,7 +67,7 @@ def _compile(
 class Launch:
     """A kernel with all its arguments but the tensors, which come first.
 
-    Integers are never specialised on their value, so a new batch or image size compiles nothing.
+    Integers are never specialised on their value, so only a new spec compiles anything.
     """
 
     kernel: Any

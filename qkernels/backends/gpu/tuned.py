@@ -12,7 +12,8 @@ from torch import Tensor
 from torch._C import _get_cudnn_deterministic, _get_deterministic_algorithms
 
 from ...problem import Problem
-from ..base import Gradients, Plan
+from .. import stock
+from ..base import Gradients, Plan, say_once
 from ..stock import StockPlan
 from . import stopwatch, tiles, timings_cache
 from .cards import Card
@@ -40,6 +41,8 @@ def forms(problem: Problem, stage: str, precision: str, only_triton: bool) -> di
 
 def compile_ahead(plans: list[Plan], stage: str) -> None:
     """Compiles the tiles side by side, which shortens the first call."""
+    if INTERPRETED:
+        return
     ours = [plan for plan in plans if isinstance(plan, KernelPlan)]
     card = Card.of(ours[0].problem.device)
     launches = [launch for plan in ours for launch in plan.lower_dense(stage, card)[:2]]
@@ -61,16 +64,16 @@ class TunedPlan(Plan):
     def __init__(self, problem: Problem, only_triton: bool) -> None:
         super().__init__(problem)
         self.only_triton, self._channels = only_triton, ChannelKernels(problem)
+        self._built = True
         self._chosen: dict[tuple[str, str, bool], _Choice] = {}
 
     def _by_rule(self, options: dict[str, Plan]) -> Plan:
-        stock = [plan for plan in options.values() if isinstance(plan, StockPlan)]
-        return stock[0] if stock and not tiles.suits_kernels(self.problem) else next(iter(options.values()))
+        theirs = [plan for plan in options.values() if isinstance(plan, StockPlan)]
+        return theirs[0] if theirs and not tiles.suits_kernels(self.problem) else next(iter(options.values()))
 
     def _by_timing(self, stage: str, precision: str, options: dict[str, Plan]) -> _Choice:
         key = timings_cache.bucket(self.problem, stage, precision, list(options))
         if (timings := timings_cache.load(key, list(options))) is None:
-            compile_ahead(list(options.values()), stage)
             sized = partial(forms, stage=stage, precision=precision, only_triton=self.only_triton)
             timings = stopwatch.time_forms(self.problem, stage, sized)
             timings_cache.store(key, timings)
@@ -87,6 +90,16 @@ class TunedPlan(Plan):
 
     def _first_choice(self, stage: str, precision: str, fixed: bool) -> _Choice:
         options = forms(self.problem, stage, precision, self.only_triton)
+        try:
+            compile_ahead(list(options.values()), stage)
+        except Exception as error:  # such as a cache that Triton cannot write, or a card it fails on
+            if self.only_triton:
+                raise
+            say_once(
+                f"qkernels runs a layer on plain PyTorch, as Triton failed to build its kernels: {error}"
+            )
+            self._built = False
+            return _Choice(*[stock.plan(self.problem)] * 2)
         if not fixed and len(options) > 1:
             with _tuning, suppress(torch.OutOfMemoryError):
                 return self._by_timing(stage, precision, options)
@@ -103,7 +116,11 @@ class TunedPlan(Plan):
         return choice.captured if captured else choice.eager
 
     def channel_sums(self, tensor: Tensor) -> Tensor:
-        return super().channel_sums(tensor) if tensor.numel() < FEW else self._channels.sums(tensor)
+        return (
+            self._channels.sums(tensor)
+            if self._built and tensor.numel() >= FEW
+            else super().channel_sums(tensor)
+        )
 
     def form(self, stage: str) -> str:
         return self._choose(stage).form(stage)

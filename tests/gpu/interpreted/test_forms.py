@@ -7,31 +7,22 @@ import torch
 
 from qkernels.backends.gpu import fallbacks, tiles
 from qkernels.backends.gpu.cards import H100
-from qkernels.backends.gpu.kernel_plan import STAGES, KernelPlan
+from qkernels.backends.gpu.kernel_plan import STAGES, KernelPlan, dot_precision
 from qkernels.backends.gpu.launch import Launch
 from qkernels.backends.gpu.lowering import Layout
 from qkernels.dispatch import QuaternionConvolution
 
-from ...accuracy import assert_close, expected, poisoned_buffers, results
+from ...accuracy import assert_close, expected, poisoned_buffers, results, run_pass
 from ...shapes import AWKWARD, Case
 from ..configurations import configurations
-
-
-def run_pass(plan, stage, x, weight, bias, dy):
-    """The pass's results, and where they stand among those of `expected`."""
-    with torch.no_grad(), poisoned_buffers():
-        if stage == "forward":
-            return [plan.forward(x, weight, bias)], slice(0, 1)
-        if stage == "input_grad":
-            return [plan.input_grad(dy, weight, None)], slice(1, 2)
-        return list(plan.weight_grad(x, dy, True)), slice(2, 4)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize(("case", "channels_last", "stage", "tile"), configurations(), ids=str)
 def test_every_tile(case, channels_last, stage, tile, dtype):
     tensors = case.tensors(dtype, channels_last=channels_last)
-    plan = KernelPlan(case.problem(dtype, "cpu", channels_last), tile, "ieee")
+    problem = case.problem(dtype, "cpu", channels_last)
+    plan = KernelPlan(problem, tile, dot_precision(problem))
     actual, place = run_pass(plan, stage, *tensors)
     assert_close(actual, expected(case, *tensors)[place])
 
