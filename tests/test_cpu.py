@@ -73,6 +73,24 @@ def test_winograd_on_named_shapes(case, channels_last):
     assert_close(run_tiled(case, best_winograd, tensors, "winograd"), expected(case, *tensors))
 
 
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case("large-kernel", 2, 8, 20, (9, 12), kernel=7, padding=3),
+        Case("taps-that-see-only-padding", 2, 8, 8, (5, 9), dilation=6, padding=6),
+        Case("results-that-see-only-padding", 1, 8, 8, (3, 4, 5), stride=2, padding=4, product="hamilton"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("pick", [min, max], ids=["small-boxes", "large-boxes"])
+def test_skipping_padding(case, pick):
+    def choose(tilings):  # the gradient of a strided call has none to skip
+        return pick([t for t in tilings if t.trim] or tilings, key=lambda t: t.box)
+
+    tensors = case.tensors()
+    assert_close(run_tiled(case, choose, tensors, "direct"), expected(case, *tensors))
+
+
 def test_wide_layers_take_winograd_unasked(instruction_set):
     case = LARGER[0]
     with qkernels.record() as passes:

@@ -132,6 +132,12 @@ def test_offsets_past_two_to_the_31(axis):
     check(case, "cpu", (far.copy_(x.detach()).requires_grad_(), weight, bias, dy))
 
 
+def test_only_an_unforced_call_is_left_to_pytorch():
+    problem = Case("narrow", 1, 4, 4, (256, 256), kernel=1, padding=0).problem(channels_last=True)
+    assert cpu.plan(problem, forced=False).form("forward") == "torch dense"
+    assert cpu.plan(problem, forced=True).form("forward").startswith("cpu direct")
+
+
 def test_an_unknown_instruction_set_names_the_usable_ones():
     with (
         pytest.raises(ValueError, match=r"'avx1024'.*use one of.*'baseline'"),

@@ -42,19 +42,19 @@ class KernelPlan(Plan):
             compiled, kernels = library.module(), library.instruction_sets()[name]
             adjoint = stage == "input_grad"
             conv = lower(self.problem, adjoint)
-            tiling = Planner(
+            planner = Planner(
                 conv, stage == "weight_grad", self.problem.channels_last, kernels.lanes, threads
-            ).best()
-            call = compiled.Call(
-                kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), adjoint and not conv.depthwise
             )
+            tiling = planner.best()
+            # A depthwise weight's first axis has the result's channels in either direction.
+            swapped = adjoint and not conv.depthwise
+            call = compiled.Call(kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), swapped)
             self._calls[key] = call, tiling
         return self._calls[key]
 
     def form(self, stage: str) -> str:
-        return (
-            f"cpu {'winograd' if self._planned(stage)[1].winograd else 'direct'} {library.instruction_set()}"
-        )
+        _, tiling = self._planned(stage)
+        return f"cpu {'winograd' if tiling.winograd else 'direct'} {library.instruction_set()}"
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = self.problem.new_output()
