@@ -43,6 +43,7 @@ def training_step(model, layout, compiled=False):
     return step
 
 
+@pytest.mark.filterwarnings("ignore:qkernels.convert swapped")
 def test_resnet18(compete, compiled):
     models = pytest.importorskip("torchvision.models")
     model = qkernels.convert(models.resnet18(), product="hamilton")
