@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import assume, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qkernels
@@ -15,12 +15,12 @@ from qkernels.backends import cpu
 from qkernels.backends.cpu.passes import KernelPlan
 from qkernels.backends.cpu.tiling import Planner
 from qkernels.dispatch import QuaternionConvolution
-from qkernels.products import PRODUCTS, REAL
+from qkernels.products import PRODUCTS, QUATERNION_PRODUCTS, REAL
 
 from .accuracy import assert_close, check, expected, poisoned_buffers, results
 from .shapes import AWKWARD, AWKWARD_3X3, Case
+from .strategies import cases, scrambled
 
-PRODUCT_NAMES = ["separable", "hamilton"]
 # Large enough for several boxes, chunks and threads as the planner cuts them.
 LARGER = [
     Case("odd-widths", 3, 100, 204, (18, 22)),
@@ -98,47 +98,6 @@ def test_wide_layers_take_winograd_unasked(instruction_set):
     assert {(p.backend, p.form) for p in passes} == {("cpu", f"winograd {instruction_set}")}
 
 
-@st.composite
-def cases(draw):
-    plain = draw(st.booleans())  # stride 1 and 3×3, which both forms serve
-    dims = draw(st.integers(2, 3) if plain else st.integers(0, 3))
-
-    def axes(low, high):
-        return draw(st.tuples(*[st.integers(low, high)] * dims))
-
-    groups = draw(st.sampled_from([1, 1, 1, 2, 5])) if dims else 1
-    inputs, outputs = (4 * groups * draw(st.integers(1, 21 // groups)) for _ in range(2))
-    size, kernel, padding = axes(1, [0, 70, 21, 9][dims]), axes(1, 4), axes(0, 3)
-    case = Case(
-        "drawn", draw(st.integers(1, 4)), inputs, outputs, size, kernel, axes(1, 3), padding, axes(1, 3)
-    )
-    if plain:
-        case = replace(case, kernel=(*kernel[:-2], 3, 3), stride=1, dilation=(*case.dilation[:-2], 1, 1))
-    case = replace(
-        case,
-        groups=groups,
-        product=draw(st.sampled_from(PRODUCT_NAMES)),
-        transposed=dims > 0 and draw(st.booleans()),
-        bias=draw(st.booleans()),
-    )
-    try:
-        case.problem()
-    except ValueError:  # the kernel is larger than the image
-        assume(False)
-    return case
-
-
-def scrambled(tensor, rng):
-    """The same values, with the axes in any order in memory and gaps between them."""
-    if tensor is None:
-        return None
-    order = rng.sample(range(tensor.dim()), tensor.dim())
-    steps = [rng.choice([1, 1, 1, 2, 3]) for _ in order]
-    room = torch.full([tensor.shape[axis] * step for axis, step in zip(order, steps, strict=True)], torch.nan)
-    view = room[tuple(slice(step - 1, None, step) for step in steps)].movedim(tuple(range(len(order))), order)
-    return view.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
-
-
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(cases(), st.sampled_from(["contiguous", "channels-last", "scrambled"]), st.integers(0, 1 << 30))
 def test_any_call_under_any_tiling(case, layout, seed):
@@ -205,7 +164,7 @@ def test_every_product_has_a_shape_that_the_mixer_knows(product):
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize("product", PRODUCT_NAMES)
+@pytest.mark.parametrize("product", QUATERNION_PRODUCTS)
 @pytest.mark.parametrize(("size", "padding"), [((19, 22), 1), ((9, 10), 4), ((6, 9, 11), 1)])
 def test_a_zero_background_stays_exactly_zero(size, padding, product, channels_last):
     case = Case("sparse", 2, 40, 24, size, padding=padding, product=product)
@@ -223,7 +182,7 @@ def test_a_zero_background_stays_exactly_zero(size, padding, product, channels_l
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-@pytest.mark.parametrize("product", PRODUCT_NAMES)
+@pytest.mark.parametrize("product", QUATERNION_PRODUCTS)
 @pytest.mark.parametrize("operand", [0, 1, 3], ids=["input", "weight", "gradient"])
 @pytest.mark.parametrize("winograd", [False, True])
 def test_nan_neither_vanishes_nor_reaches_another_sample(winograd, operand, product, value):
