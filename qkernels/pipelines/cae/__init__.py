@@ -1,0 +1,1 @@
+"""The autoencoder of brain scans: preparing, training, encoding and search by example."""
