@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .problem import Problem, Sizes
-from .products import PRODUCTS, QUATERNION_PRODUCTS
+from .products import PRODUCTS, QUATERNION_PRODUCTS, REAL
 
 Ints = int | Sequence[int]
 
@@ -38,8 +38,9 @@ class Window(NamedTuple):
     output_padding: Sizes
 
 
-def check_product(product: str) -> None:
-    if product not in QUATERNION_PRODUCTS:
+def check_product(product: str, real: bool = False) -> None:
+    """The functions also take "real", the stock convolution. The layers hold quaternions, and do not."""
+    if product not in QUATERNION_PRODUCTS and not (real and product == REAL.name):
         raise ValueError(f"product={product!r} is unknown: use 'separable' or 'hamilton'")
 
 
@@ -48,14 +49,15 @@ def _check_groups(groups: int) -> None:
         raise ValueError(f"groups={groups!r} must be a positive integer")
 
 
-def check_channels(name: str, channels: int, groups: int = 1) -> None:
+def check_channels(name: str, channels: int, groups: int = 1, parts: int = 4) -> None:
     """Channel counts are real channels, so each group needs four equal parts."""
     _check_groups(groups)
-    step = 4 * groups
+    step = parts * groups
     if isinstance(channels, float) or channels < step or channels % step:
         below = max(int(channels), 0) // step * step
         nearest = f"{below} or {below + step}" if below else f"{step}"
         rule = "4 (the r, i, j and k parts)" if groups == 1 else f"{step} (4 parts × groups={groups})"
+        rule = rule if parts == 4 else f"groups={groups}"
         raise ValueError(f"{name}={channels} must be a positive integer multiple of {rule}: use {nearest}")
 
 
@@ -90,7 +92,7 @@ def check_window(options: Options) -> Window:
 
 def normalised(options: Options) -> Options:
     """The same options, checked, with tuples for sequences."""
-    check_product(options.product)
+    check_product(options.product, real=True)
     _check_groups(options.groups)
     return options._replace(**check_window(options)._asdict())
 
@@ -115,24 +117,25 @@ def check_matching(input: Tensor, **others: Tensor | None) -> None:
 
 def _check_tensors(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> int:
     """Returns the output's channel count."""
-    dims, groups = options.dims, options.groups
+    dims, groups, parts = options.dims, options.groups, PRODUCTS[options.product].parts
     if weight.dim() != dims + 2 or 0 in weight.shape[1:]:
         first, second = ("in", "out") if options.transposed else ("out", "in")
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, but must be "
-            f"({first}_channels, {second}_channels / (4 × groups)) and {dims} kernel axes, none empty"
+            f"({first}_channels, {second}_channels / ({parts} × groups)) and {dims} kernel axes, none empty"
         )
     if input.dim() != dims + 2:
         raise wrong_axes(input, dims)
-    check_channels("weight.shape[0]", weight.shape[0], groups)
-    inputs, outputs = 4 * groups * weight.shape[1], weight.shape[0]
+    check_channels("weight.shape[0]", weight.shape[0], groups, parts)
+    inputs, outputs = parts * groups * weight.shape[1], weight.shape[0]
     if options.transposed:
         inputs, outputs = outputs, inputs
     if input.shape[1] != inputs:
-        check_channels("the input's channels", input.shape[1], groups)
+        check_channels("the input's channels", input.shape[1], groups, parts)
+        hint = ": the weight's second axis counts quaternions (real channels / 4)" if parts == 4 else ""
         raise ValueError(
             f"input has {input.shape[1]} channels, but a weight of shape {tuple(weight.shape)} with "
-            f"groups={groups} takes {inputs}: the weight's second axis counts quaternions (real channels / 4)"
+            f"groups={groups} takes {inputs}{hint}"
         )
     if bias is not None and tuple(bias.shape) != (outputs,):
         raise ValueError(f"bias has shape {tuple(bias.shape)}, but needs one value per output: ({outputs},)")
@@ -161,7 +164,7 @@ def _extents(size: Sizes, spans: Sizes, window: Window, transposed: bool) -> tup
 
 def describe(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Problem:
     """The problem behind a batched call, or an error that says what is wrong with the call."""
-    check_product(options.product)
+    check_product(options.product, real=True)
     channels = _check_tensors(input, weight, bias, options)
     size, kernel = tuple(input.shape[2:]), tuple(weight.shape[2:])
     if any(n == 0 for n in size):

@@ -34,14 +34,19 @@ def _hamilton(conv: RealOperator, x: Sequence[Tensor], w: Sequence[Tensor]) -> l
     ]
 
 
+_PRODUCTS = {"separable": _separable, "hamilton": _hamilton}
+
+
 def quaternion_layer(
     conv: RealOperator, input: Tensor, weight: Tensor, bias: Tensor | None, product: str
 ) -> Tensor:
-    check_product(product)
+    check_product(product, real=True)
     dims = weight.dim() - 2
     channels = -1 - dims
-    multiply = _separable if product == "separable" else _hamilton
-    output = torch.cat(multiply(conv, input.chunk(4, channels), weight.chunk(4)), channels)
+    if product == "real":
+        output = conv(input, weight)
+    else:
+        output = torch.cat(_PRODUCTS[product](conv, input.chunk(4, channels), weight.chunk(4)), channels)
     return output if bias is None else output + bias.to(output.dtype).reshape(-1, *[1] * dims)
 
 

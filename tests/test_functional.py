@@ -138,7 +138,7 @@ X, W = torch.zeros(2, 8, 5, 5), torch.zeros(12, 2, 3, 3)
         (lambda: qconv2d(X, W, padding=-1), ValueError, "padding=-1 .* at least 0"),
         (lambda: qconv2d(X, W, padding="full"), ValueError, "'full' .* 'same'"),
         (lambda: qconv2d(X, W, groups=[1]), ValueError, r"groups=\[1\] must be a positive integer"),
-        (lambda: qconv2d(X, W, product="real"), ValueError, "'real' .* 'separable'"),
+        (lambda: qconv2d(X, W, product="complex"), ValueError, "'complex' .* 'separable'"),
         (lambda: qconv_transpose2d(X, W[:8], padding="same"), ValueError, "no transposed form"),
         (lambda: qconv2d(X.double(), W), TypeError, r"float64 .* weight is torch.float32 .*\.to\(\)"),
         (lambda: qconv2d(X, W.to("meta")), TypeError, "on cpu .* on meta"),

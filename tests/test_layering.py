@@ -17,7 +17,7 @@ LAYERS = [
     ["pipelines"],
     ["models"],
     ["nn"],
-    ["functional", "rivals"],
+    ["chains", "functional", "rivals"],
     ["dispatch"],
     ["ops"],
     ["backends"],

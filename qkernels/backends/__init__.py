@@ -4,7 +4,8 @@ Each back end is a module with:
 
 - `unavailable() -> str | None`: why it cannot run on this machine;
 - `refusal(problem) -> str | None`: why it cannot serve this problem;
-- `plan(problem, forced) -> Plan`: unless `forced`, the plan may use stock PyTorch where that is faster.
+- `plan(problem, forced) -> Plan`: unless `forced`, the plan may use stock PyTorch where that is faster;
+- `block_plan(block, forced) -> BlockPlan | None`: None leaves the block to the separate modules.
 """
 
 import os
@@ -17,6 +18,7 @@ from types import ModuleType
 from ..problem import Problem
 from . import recording
 from .base import Plan, say_once
+from .blocks import Block, BlockPlan
 from .recording import record
 
 __all__ = ["record", "use_backend"]
@@ -63,7 +65,7 @@ def refused(forced: str | None, reason: str) -> RuntimeError:
 
 
 @lru_cache(maxsize=1024)
-def choose_plan(problem: Problem, forced: str | None) -> Plan:
+def _backend_for(problem: Problem, forced: str | None) -> ModuleType:
     backend = _module(forced or _BY_DEVICE.get(problem.device.type, "torch"))
     missing = backend.unavailable()
     reason = missing or backend.refusal(problem)
@@ -71,7 +73,16 @@ def choose_plan(problem: Problem, forced: str | None) -> Plan:
         raise refused(forced, reason)
     if missing:
         say_once(f"qkernels runs {problem.device.type.upper()} calls on plain PyTorch: {missing}")
-    return (_module("torch") if reason else backend).plan(problem, bool(forced))
+    return _module("torch") if reason else backend
+
+
+@lru_cache(maxsize=1024)
+def choose_plan(problem: Problem, forced: str | None) -> Plan:
+    return _backend_for(problem, forced).plan(problem, bool(forced))
+
+
+def choose_block_plan(block: Block, forced: str | None) -> BlockPlan | None:
+    return _backend_for(block.problem, forced).block_plan(block, bool(forced))
 
 
 def observed(plan: Plan) -> Plan:

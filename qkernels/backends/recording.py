@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..problem import Problem
 from .base import Gradients, Plan
 
 
@@ -37,6 +38,13 @@ def record() -> Iterator[list[Pass]]:
         del logs[key]
 
 
+def note(problem: Problem, stage: str, form: str) -> None:
+    """The first word of `form` is the back end."""
+    backend, _, rest = form.partition(" ")
+    for log in list(logs.values()):
+        log.append(Pass(stage, backend, rest, problem.input_shape, problem.weight_shape))
+
+
 class RecordingPlan(Plan):
     def __init__(self, inner: Plan) -> None:
         super().__init__(inner.problem)
@@ -49,9 +57,7 @@ class RecordingPlan(Plan):
         return self.inner.channel_sums(tensor)
 
     def _note(self, stage: str) -> None:
-        backend, _, form = self.form(stage).partition(" ")
-        for log in list(logs.values()):
-            log.append(Pass(stage, backend, form, self.problem.input_shape, self.problem.weight_shape))
+        note(self.problem, stage, self.form(stage))
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = self.inner.forward(x, weight, bias)

@@ -249,3 +249,7 @@ def plan(problem: Problem, forced: bool = False) -> Plan:
     pairs = problem.group_inputs * problem.group_outputs
     narrow = problem.groups == 1 and pairs < (32 if problem.dtype == torch.float64 else 512)
     return DensePlan(problem) if narrow or problem.product.rank > 4 else GroupedPlan(problem)
+
+
+def block_plan(block: object, forced: bool) -> None:
+    """The separate modules are this back end's fused block."""

@@ -5,6 +5,7 @@ from .checkpoints import import_checkpoint
 from .conv import QConv1d, QConv2d, QConv3d, QConvTranspose1d, QConvTranspose2d, QConvTranspose3d
 from .conversion import convert
 from .converter import QConverter
+from .fused import FusedBlock
 from .groupnorm import QGroupNorm
 from .initialisation import polar_init_
 from .linear import QLinear
@@ -12,6 +13,7 @@ from .parts import cat, channel_shuffle, chunk, from_rgb, magnitude, real_part, 
 from .pooling import QMaxPool1d, QMaxPool2d, QMaxPool3d
 
 __all__ = [
+    "FusedBlock",
     "QBatchNorm1d",
     "QBatchNorm2d",
     "QBatchNorm3d",

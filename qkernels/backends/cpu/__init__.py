@@ -33,3 +33,7 @@ def _is_only_a_copy(p: Problem) -> bool:
 
 def plan(problem: Problem, forced: bool) -> Plan:
     return stock.DensePlan(problem) if not forced and _is_only_a_copy(problem) else KernelPlan(problem)
+
+
+def block_plan(block: object, forced: bool) -> None:
+    return None

@@ -1,0 +1,195 @@
+"""Runs consecutive fused blocks as one autograd node, so that only their activations are stored.
+
+Batch norm's arithmetic on one value per channel stands here, once for all back ends.
+"""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backends import recording
+from .backends.blocks import Block, BlockPlan, Image, Keep
+from .dispatch import is_final
+from .ops import Forward, Geometry
+
+
+class Norm(NamedTuple):
+    eps: float
+    from_batch: bool
+    momentum: float | None  # the batch's share in the running statistics; None leaves them alone
+    running_mean: Tensor | None
+    running_var: Tensor | None
+
+
+class Link(NamedTuple):
+    plan: BlockPlan
+    norm: Norm | None
+
+
+class Parameters(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    gain: Tensor | None  # the norm's weight
+    offset: Tensor | None  # the norm's bias
+
+
+class _Saved(NamedTuple):
+    values: Tensor  # the input, with the next field
+    pending: Tensor | None
+    kept: Any
+    affine: Any
+    inverse: Any  # of the deviation
+    keys: Tensor | None
+
+
+def _groups(kind: Any, items: Sequence[Any]) -> list[Any]:
+    size = len(kind._fields)
+    return [kind(*items[start : start + size]) for start in range(0, len(items), size)]
+
+
+def _count(block: Block) -> int:
+    """The values in one channel."""
+    return prod(block.problem.output_shape) // block.problem.output_shape[1]
+
+
+def _note(plan: BlockPlan, stage: str) -> None:
+    if recording.logs:
+        recording.note(plan.block.problem, stage, plan.form(stage))
+
+
+def _affine(mean: Tensor, variance: Tensor, norm: Norm, p: Parameters) -> tuple[Tensor, Tensor]:
+    inverse = (variance.float() + norm.eps).rsqrt_()
+    scale = inverse if p.gain is None else inverse * p.gain.float()
+    shift = torch.zeros_like(scale) if p.offset is None else p.offset.float()
+    return torch.stack([mean.float(), scale, shift]), inverse
+
+
+def _forward(x: Image, link: Link, p: Parameters, for_backward: bool) -> tuple[Image, _Saved]:
+    (plan, norm), affine, inverse = link, None, None
+    keys = plan.block.new_keys()
+    kept: Tensor | None
+    if norm and norm.from_batch:
+        kept, (mean, variance) = plan.activate(x, p.weight, p.bias)
+        affine, inverse = _affine(mean, variance, norm, p)
+        y = plan.finish(kept, affine, keys)
+        if norm.momentum is not None:
+            assert norm.running_mean is not None and norm.running_var is not None
+            count = _count(plan.block)
+            for running, seen in (
+                (norm.running_mean, mean),
+                (norm.running_var, variance * (count / (count - 1))),
+            ):
+                running.lerp_(seen.to(running.dtype), norm.momentum)
+    else:
+        if norm:
+            assert norm.running_mean is not None and norm.running_var is not None
+            affine, inverse = _affine(norm.running_mean, norm.running_var, norm, p)
+        keep: Keep = "nothing" if not for_backward else "values" if norm else "signs"
+        y, kept = plan.forward(x, p.weight, p.bias, affine, keys, keep)
+    _note(plan, "forward")
+    return y, _Saved(*x, kept, affine, inverse, keys)
+
+
+def _backward(dy: Tensor, link: Link, p: Parameters, s: _Saved, needs: tuple[bool, ...]) -> list[Any]:
+    """The gradients of the input and the parameters, in the order of `needs`."""
+    (plan, norm), slopes, gain_grad, offset_grad = link, None, None, None
+    dy = plan.receive(dy)
+    if norm:
+        if norm.from_batch or any(needs[3:]):
+            offset_grad, moment = plan.sums(s.kept, dy, s.affine, s.keys)
+            gain_grad = moment * s.inverse
+        if norm.from_batch:
+            assert gain_grad is not None and offset_grad is not None
+            through_statistics = torch.stack([offset_grad, gain_grad * s.inverse])
+            through_statistics *= s.affine[1] / -_count(plan.block)
+        else:
+            through_statistics = torch.zeros_like(s.affine[:2])
+        slopes = torch.cat([s.affine[:2], through_statistics])
+    found: Sequence[Tensor | None] = (None,) * 3
+    if any(needs[:3]):
+        found = plan.backward(Image(s.values, s.pending), p.weight, s.kept, dy, slopes, s.keys, needs[:3])
+    for stage, needed in (("weight_grad", needs[1]), ("input_grad", needs[0])):
+        if needed:
+            _note(plan, stage)
+    return [
+        grad if needed else None for grad, needed in zip((*found, gain_grad, offset_grad), needs, strict=True)
+    ]
+
+
+def _unfused(x: Tensor, link: Link, p: Parameters, s: _Saved) -> Tensor:
+    """The same block in operators that can be differentiated again, or batched."""
+    block, norm = link.plan.block, link.norm
+    y = Forward.apply(x, p.weight, p.bias, Geometry.of(block.problem))
+    y = F.leaky_relu(y, block.slope) if block.slope else y.relu()
+    if norm and norm.from_batch:
+        y = F.batch_norm(y, None, None, p.gain, p.offset, True, eps=norm.eps)
+    elif norm:
+        shape = (-1, *[1] * len(block.pool))
+        y = (y - s.affine[0].view(shape)) * (s.inverse if p.gain is None else s.inverse * p.gain).view(shape)
+        y = (y if p.offset is None else y + p.offset.view(shape)).to(x.dtype)
+    if s.keys is not None:
+        y = y * block.survivors(s.keys) / (1 - block.dropout)
+    for axis, window in enumerate(block.pool, 2):
+        if window > 1:
+            y = (
+                y.narrow(axis, 0, block.output_shape[axis] * window)
+                .unflatten(axis, (-1, window))
+                .mean(axis + 1)
+            )
+    return y
+
+
+class _Chain(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, links: Sequence[Link], x: Tensor, *parameters: Tensor | None) -> Tensor:
+        image, saved = Image(x), []
+        for link, p in zip(links, _groups(Parameters, parameters), strict=True):
+            image, more = _forward(image, link, p, for_backward=True)
+            saved += more
+        ctx.links = links
+        ctx.save_for_backward(*parameters, *saved)
+        return image.values
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        parameters, saved = tensors[: len(needs) - 1], _groups(_Saved, tensors[len(needs) - 1 :])
+        if not is_final(dy):
+            return None, *_through_unfused(dy, ctx.links, parameters, saved, needs)
+        grads: list[Tensor | None] = []
+        for n, p in reversed(list(enumerate(_groups(Parameters, parameters)))):
+            first = 1 + n * len(p)
+            own = (any(needs[:first]), *needs[first : first + len(p)])
+            dy, *found = _backward(dy, ctx.links[n], p, saved[n], own) if any(own) else [None] * len(own)  # type: ignore[assignment]
+            grads[:0] = found
+        return None, dy, *grads
+
+
+def _through_unfused(
+    dy: Tensor, links: Sequence[Link], parameters: Sequence[Any], saved: list[_Saved], needs: Sequence[bool]
+) -> list[Tensor | None]:
+    again = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
+        # Aliases, so that a weight that is used twice gets each use's gradient once.
+        inputs: list[Any] = [None if t is None else t.view_as(t) for t in (saved[0].values, *parameters)]
+        y = inputs[0]
+        for link, p, s in zip(links, _groups(Parameters, inputs[1:]), saved, strict=True):
+            y = _unfused(y, link, p, s)
+    wanted = [t for t, needed in zip(inputs, needs, strict=True) if needed]
+    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=again))
+    return [next(found) if needed else None for needed in needs]
+
+
+def run(x: Tensor, links: Sequence[Link], parameters: Sequence[Parameters]) -> Tensor:
+    """The last block's output. The tensors are plain ones, which the plans were made for."""
+    flat = [tensor for p in parameters for tensor in p]
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *flat)):
+        return _Chain.apply(links, x, *flat)
+    image = Image(x)
+    for link, p in zip(links, parameters, strict=True):
+        image = _forward(image, link, p, for_backward=False)[0]
+    return image.values
