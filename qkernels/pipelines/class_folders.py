@@ -1,0 +1,63 @@
+"""Lists the scans of a folder that has one subfolder for each class."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from . import progress, scan_formats, splits
+from .errors import PipelineError
+from .sheets import Row
+
+_BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+")
+
+
+def read(root: Path) -> list[Row]:
+    """`CLASS/SCAN` or `CLASS/SUBJECT/…/SCAN`, all of which may lie in folders named after the splits."""
+    tops = _subfolders(root)
+    if tops and all(top.name.lower() in splits.SPELLINGS for top in tops):
+        classes = [(folder, {"split": top.name}) for top in tops for folder in _subfolders(top)]
+    else:
+        classes = [(folder, {}) for folder in tops]
+    rows = []
+    for folder, columns in classes:
+        paths = list(_scans(folder))
+        if not paths:
+            progress.say(f"Leaving out {folder}, which holds no scan")
+        for path in paths:
+            within = path.relative_to(folder).parts
+            named = _BIDS_SUBJECT.search("/".join(within))
+            # Splits made by hand may well reuse a folder's name for other people.
+            subject = named[0] if named else within[0] if len(within) > 1 and not columns else ""
+            typed = path.relative_to(root).as_posix()
+            rows.append(Row(path, typed, columns, f"class {folder.name}", folder.name, subject))
+    if not rows:
+        raise PipelineError(f"{root} has no subfolders with scans: make one for each class, or give a CSV")
+    return rows
+
+
+def _visible(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    entries = _visible(folder)
+    if loose := [path.name for path in entries if scan_formats.suffix(path) and not path.is_dir()]:
+        raise PipelineError(
+            f"{folder} holds scans with no class, such as {loose[0]}: move each into its class's "
+            "subfolder, or give a CSV"
+        )
+    return [path for path in entries if path.is_dir()]
+
+
+def _scans(folder: Path) -> Iterator[Path]:
+    """Each scan once. Sidecars, notes and thumbnails are passed over."""
+    entries = _visible(folder)
+    if any(not scan_formats.suffix(path) and scan_formats.is_dicom(path) for path in entries):
+        yield folder
+    for path in entries:
+        if path.is_dir():
+            yield from _scans(path)
+        elif scan_formats.suffix(path):
+            header = scan_formats.files(path)[0]
+            if header == path or not header.exists():
+                yield path

@@ -1,0 +1,85 @@
+"""Reads a user's `.npz` in MedMNIST's layout: `train_images`, `train_labels`, and so for `val` and `test`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import paper, preparation, preprocessing, scans
+from .data import Dataset, Split
+from .errors import PipelineError
+from .scan_formats import Unusable
+
+_KEPT_TYPES = (np.dtype(np.uint8), np.dtype(np.int16))  # small, always finite, and known to PyTorch
+
+
+def load(path: Path, size: int | None = None, test: bool = True) -> Dataset:
+    """Cubes keep their size unless one is given. Unless `test`, the test split is not even read."""
+    with scans.blamed_on(path), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        names = ["train", "val", *["test"] * (test and "test_images" in arrays)]
+        stored = {name: _split(arrays, name) for name in names}
+        classes = np.unique(stored["train"][1])
+        if len(classes) < 2:
+            raise Unusable(f"train_labels holds only {classes.tolist()}, but must hold two classes or more")
+        for name, (_, labels) in stored.items():
+            # AUC is undefined for a class with no volume.
+            if (found := np.unique(labels).tolist()) != classes.tolist():
+                raise Unusable(f"{name}_labels holds {found}, but must hold each of {classes.tolist()} only")
+    edges = set(stored["train"][0].shape[1:4])
+    settings = preprocessing.for_arrays(size or (edges.pop() if len(edges) == 1 else paper.SIZE))
+    parts, faults = [], list[str]()
+    for name, (volumes, labels) in stored.items():
+        prepared = _prepared(volumes, settings["shape"], f"{path}, {name}_images", faults)
+        parts.append(Split(prepared, np.searchsorted(classes, labels).astype(np.int64)))
+    if faults:
+        raise preparation.refusal(faults)
+    train, val, *rest = parts
+    return Dataset(
+        path.stem, tuple(map(str, classes)), False, train, val, next(iter(rest), None), preprocessing=settings
+    )
+
+
+def _split(arrays: np.lib.npyio.NpzFile, name: str) -> tuple[np.ndarray, np.ndarray]:
+    images, labels = f"{name}_images", f"{name}_labels"
+    if missing := [key for key in (images, labels) if key not in arrays]:
+        raise Unusable(
+            f"has no {missing[0]}: save train_images, train_labels, val_images and val_labels, "
+            "and optionally test_images and test_labels"
+        )
+    shape, label_shape = _shape(arrays, images), _shape(arrays, labels)
+    try:
+        scans.check_shape(shape[1:])
+    except Unusable as error:
+        raise Unusable(f"each of {images} {error}") from None
+    if label_shape not in ((shape[0],), (shape[0], 1)):
+        raise Unusable(f"{labels} has shape {label_shape}, but must hold one label for each of {shape[0]}")
+    values = arrays[labels].reshape(-1)
+    if values.dtype.kind == "f":
+        if not (np.isfinite(values) & (values == values.round())).all():
+            raise Unusable(f"{labels} holds fractions or NaN, but a label must be a whole number or text")
+        values = values.astype(np.int64)
+    return arrays[images], values.astype(str) if values.dtype.kind == "S" else values
+
+
+def _shape(arrays: Any, key: str) -> tuple[int, ...]:
+    """From the array's header, before its values are unpacked."""
+    with arrays.zip.open(f"{key}.npy") as member:
+        first = np.lib.format.read_magic(member) == (1, 0)
+        shape, _, dtype = (
+            np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        )(member)
+    if dtype.hasobject:
+        raise Unusable(f"{key} holds pickled objects, which could run code: save numbers or text")
+    return shape
+
+
+def _prepared(volumes: np.ndarray, shape: list[int], name: str, faults: list[str]) -> np.ndarray:
+    kept = list(volumes.shape[1:]) == shape and volumes.dtype in _KEPT_TYPES
+    prepared = np.ascontiguousarray(volumes) if kept else np.empty((len(volumes), *shape), np.float32)
+    for n, volume in enumerate(volumes):
+        try:
+            with scans.blamed_on(f"{name}[{n}]"):
+                prepared[n] = preprocessing.from_array(volume, shape)
+        except PipelineError as error:
+            faults.append(str(error))
+    return prepared

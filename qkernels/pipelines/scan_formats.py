@@ -1,0 +1,155 @@
+"""Hands each format to the library that reads it rightly: nibabel or SimpleITK.
+
+SimpleITK also opens NIfTI and Analyze, and TorchIO asks it first. But it fills a truncated NIfTI file with
+zeros, refuses a sheared one, and swaps front and back in Analyze. Each library loads on first use.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_NIBABEL = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz", ".mgz", ".mgh")
+_ITK = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO"}
+SUFFIXES = (*_NIBABEL, *_ITK)
+_VOXEL_FILES = {".hdr": ".img", ".hdr.gz": ".img.gz", ".nhdr": ".raw", ".mhd": ".raw"}
+_HEADER_FILES = {".img": ".hdr", ".img.gz": ".hdr.gz"}
+_MILLIMETRES = {1: 1e3, 3: 1e-3}  # in NIfTI's metre and micron, by their codes
+_FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])  # between ITK's LPS and RAS
+
+
+class Unusable(Exception):
+    """A scan's fault, worded to follow its name."""
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]  # the three axes in space, then any others
+    affine: np.ndarray
+    voxels: Callable[[], np.ndarray]
+
+
+def suffix(path: Path) -> str:
+    """The one of `SUFFIXES` that the name ends in, or "". DICOM files are named anyhow."""
+    return next((ending for ending in SUFFIXES if path.name.lower().endswith(ending)), "")
+
+
+def files(path: Path) -> list[Path]:
+    """The header's file and then the voxels', or the one file that holds both."""
+    ending = suffix(path)
+
+    def renamed(other: str) -> Path:
+        return path.with_name(path.name[: -len(ending)] + (other.upper() if path.suffix.isupper() else other))
+
+    if ending in _HEADER_FILES:
+        return [renamed(_HEADER_FILES[ending]), path]
+    return [path, renamed(_VOXEL_FILES[ending])] if ending in _VOXEL_FILES else [path]
+
+
+def is_dicom(path: Path) -> bool:
+    """Whether a file claims to be a DICOM image. Its reader passes over damaged ones in silence."""
+    if not path.is_file() or path.name.startswith(".") or path.name.upper() == "DICOMDIR":
+        return False
+    with path.open("rb") as file:
+        return path.suffix.lower() in (".dcm", ".ima") or file.read(132)[128:] == b"DICM"
+
+
+def header(path: Path) -> Header:
+    if path.is_dir():
+        return _series(path)
+    if suffix(path) in _NIBABEL:
+        return _by_nibabel(path)
+    if suffix(path) or is_dicom(path):
+        return _by_itk(path, _ITK.get(suffix(path), "GDCMImageIO"))
+    raise Unusable("is not a scan in a known format: use NIfTI, Analyze, NRRD, MHA, MGZ or a DICOM folder")
+
+
+def save(voxels: np.ndarray, affine: np.ndarray, path: Path) -> None:
+    if suffix(path) in _NIBABEL:
+        import nibabel
+
+        nifti = nibabel.Nifti1Image(voxels, affine)
+        nifti.header.set_xyzt_units("mm")
+        nibabel.save(nifti, path)
+        return
+    itk, lps = _itk(), _FLIP @ affine
+    spacing = np.linalg.norm(lps[:3, :3], axis=0)
+    image = itk.GetImageFromArray(voxels.T)
+    image.SetSpacing(spacing.tolist())
+    image.SetDirection((lps[:3, :3] / spacing).ravel().tolist())
+    image.SetOrigin(lps[:3, 3].tolist())
+    try:
+        itk.WriteImage(image, str(path), imageIO=_ITK[suffix(path)])
+    except RuntimeError as error:
+        raise OSError(f"{path.name} could not be written: {error}") from error
+
+
+def _by_nibabel(path: Path) -> Header:
+    import nibabel
+
+    image: Any = nibabel.load(path, mmap=False)
+    affine = np.array(image.affine, float)
+    if isinstance(image.header, nibabel.Nifti1Header):
+        affine[:3] *= _MILLIMETRES.get(int(image.header["xyzt_units"]) % 8, 1)
+
+    def voxels() -> np.ndarray:
+        with nibabel.openers.ImageOpener(image.file_map["image"].filename) as file:
+            image.dataobj.file_like = file
+            real = image.get_data_dtype().kind in "uif"
+            stored = np.asarray(image.dataobj, np.float32 if real else None)
+            file.read(2**20)  # gzip checks its sum only on reaching the end
+        return stored
+
+    return Header(tuple(map(int, image.shape)), affine, voxels)
+
+
+def _itk() -> Any:
+    import SimpleITK
+
+    SimpleITK.ProcessObject.SetGlobalWarningDisplay(False)  # those that matter are errors here
+    return SimpleITK
+
+
+def _by_itk(path: Path, kind: str) -> Header:
+    itk = _itk()
+    reader = itk.ImageFileReader()
+    reader.SetImageIO(kind)
+    reader.SetFileName(str(path))
+    reader.ReadImageInformation()
+    axes, channels, lps = reader.GetDimension(), reader.GetNumberOfComponents(), np.eye(4)
+    if axes >= 3:
+        lps[:3, :3] = (np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing())[:3, :3]
+        lps[:3, 3] = reader.GetOrigin()[:3]
+    shape = (*reader.GetSize(), *[1] * (3 - axes), *[channels] * (channels > 1))
+    return Header(shape, _FLIP @ lps, lambda: itk.GetArrayFromImage(reader.Execute()).T)
+
+
+def _series(folder: Path) -> Header:
+    reader = _itk().ImageSeriesReader
+    if (count := len(reader.GetGDCMSeriesIDs(str(folder)))) > 1:
+        raise Unusable(f"holds {count} DICOM series, but a scan is one: put each series in its own folder")
+    names = [Path(name).name for name in reader.GetGDCMSeriesFileNames(str(folder))]  # in order of position
+    for file in sorted(set(folder.iterdir()) - {folder / name for name in names}):
+        if is_dicom(file):
+            raise Unusable(f"its file {file.name} is truncated, damaged or no image: replace or remove it")
+    if not names:
+        raise Unusable("is a folder with no DICOM series directly in it: give a scan's file or series folder")
+    slices = [_by_itk(folder / name, "GDCMImageIO") for name in names]
+    first = slices[0]
+    if len(slices) == 1:  # one file can hold every frame
+        return first
+    if any(
+        s.shape != first.shape or not np.allclose(s.affine[:3, :2], first.affine[:3, :2], atol=1e-3)
+        for s in slices
+    ):
+        raise Unusable("has slices of several sizes or orientations: remove localisers from the series")
+    places = np.array([s.affine[:3, 3] for s in slices])
+    if first.shape[2] > 1 or len(np.unique(places.round(3), axis=0)) < len(places):
+        raise Unusable("is a 4D series, with several slices at one place: keep the one volume that you want")
+    # ITK's own series reader would drop a gantry's tilt, and stretch the slices over a gap.
+    affine = first.affine.copy()
+    affine[:3, 2] = step = (places[-1] - places[0]) / (len(places) - 1)
+    if np.linalg.norm(np.diff(places, axis=0) - step, axis=1).max() > 0.15 * np.linalg.norm(step):
+        raise Unusable("has missing or unevenly spaced slices: export the whole series again")
+    shape = (*first.shape[:2], len(slices), *first.shape[3:])
+    return Header(shape, affine, lambda: np.concatenate([s.voxels().T for s in slices], dtype=np.float32).T)

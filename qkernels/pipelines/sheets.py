@@ -1,0 +1,116 @@
+"""Spreadsheets in and out: the CSV that lists scans, and the CSV that every command prints."""
+
+import csv
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from io import StringIO
+from os.path import expanduser, lexists
+from pathlib import Path
+from typing import NamedTuple
+
+from .errors import PipelineError
+
+_SEPARATORS = (",", ";", "\t")
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets write; among all, a short file is misjudged
+_SUBJECT = re.compile(r"(subject|participant|patient)[ _-]?(id)?")
+_FORMULA = re.compile(r"[\t\r\n]|\s*(?![+-]\d+(\.\d+)?\Z)[=+@-]")
+_QUOTED = ";\t\r\n"
+
+
+class Row(NamedTuple):
+    path: Path  # absolute
+    typed: str  # the path as the sheet has it
+    columns: dict[str, str]  # every other cell as text, by its header in lower case
+    place: str  # for messages: "row 7"
+    label: str | None = None  # None if no label was asked for
+    subject: str = ""
+    fault: str = ""  # why the cells cannot be trusted; `splits.split` reports it
+
+
+def column_name(text: str) -> str:
+    """A header, or a user's name for one, as `Row.columns` spells it."""
+    return " ".join(text.split()).lower()
+
+
+def read(path: str | Path, label: str | None = None) -> list[Row]:
+    """The rows under the first one with a `path` cell. The scans themselves are not opened."""
+    import charset_normalizer
+
+    path = Path(path).expanduser().absolute()
+    if not path.is_file():
+        raise PipelineError(f"{path} is not a file: give a CSV with a `path` column")
+    text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1.0).best()
+    lines = StringIO(str(text or ""), newline="").readlines()
+    start, separator, header = _header(path, lines)
+    subjects = sorted(
+        (name for name in header if _SUBJECT.fullmatch(name)), key=lambda name: name != "subject"
+    )
+    label = None if label is None else column_name(label)
+    for name in ("path", "split", *subjects[:1], label):
+        if name and header.count(name) > 1:
+            raise PipelineError(f"{path} has {header.count(name)} columns named {name!r}: rename all but one")
+    if label is not None and (label in ("", "path") or label not in header):
+        others = ", ".join(name for name in header if name not in ("", "path")) or "there is none"
+        raise PipelineError(
+            f"{path} has no label column {label!r}: give --label one of its columns ({others})"
+        )
+    subject = next((name for name in subjects if name != label), "")
+    names = [
+        name if header.index(name) == n or not name else f"{name} {n + 1}" for n, name in enumerate(header)
+    ]
+
+    rows, reader = [], csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    number = start
+    try:
+        for number, cells in enumerate(reader, start + 1):
+            if any(cells := [cell.strip() for cell in cells]):
+                padded = cells + [""] * len(names)
+                columns = {name: cell for name, cell in zip(names, padded, strict=False) if name}
+                typed = columns.pop("path")
+                fault = "" if typed else "has no path: fill it in, or delete the row"
+                if any(cells[len(names) :]):
+                    fault = f"has more cells than the header: put quotes round any that holds {separator!r}"
+                known = columns[label] if label else None, columns.get(subject, ""), fault
+                rows.append(Row(_located(typed, path.parent), typed, columns, f"row {number}", *known))
+    except csv.Error as error:
+        raise PipelineError(f"{path}, row {number + 1}, has a stray quote ({error}): remove it") from error
+    if not rows:
+        raise PipelineError(f"{path} has no rows under its header: list one scan a row")
+    return rows
+
+
+def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """The number of the header's last line, the separator that gives it the most cells, and those cells."""
+    found = []
+    for separator in _SEPARATORS:
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        with suppress(csv.Error):
+            headers = ([column_name(cell) for cell in cells] for cells in reader)
+            if header := next((names for names in headers if "path" in names), None):
+                found.append((reader.line_num, separator, header))
+    if not found:
+        raise PipelineError(
+            f"{path} has no row with a `path` cell: name the scans' column so, and save the sheet as "
+            "CSV UTF-8, with commas, semicolons or tabs"
+        )
+    return min(found, key=lambda candidate: (candidate[0], -len(candidate[2])))
+
+
+def _located(typed: str, folder: Path) -> Path:
+    literal = folder / typed
+    return literal if lexists(literal) else folder / expanduser(typed.replace("\\", "/"))
+
+
+def csv_line(cells: Iterable[object]) -> str:
+    """One row, with its newline. Text that a spreadsheet would run gets a leading apostrophe."""
+    text = StringIO()
+    texts = (str(cell) if isinstance(cell, Path) else cell for cell in cells)
+    safe = [f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in texts]
+    # The writer quotes cells with any character of the terminator, and spreadsheets may split at these.
+    csv.writer(text, lineterminator=_QUOTED).writerow(safe)
+    return text.getvalue().removesuffix(_QUOTED) + "\n"
+
+
+def as_csv(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    return "".join(map(csv_line, [header, *rows]))

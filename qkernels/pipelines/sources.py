@@ -1,0 +1,100 @@
+"""Whatever `train` is given, as a `Dataset`: a MedMNIST name, a CSV, a folder of classes or an `.npz`."""
+
+from functools import partial
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+
+from . import (
+    catalogue,
+    class_folders,
+    medmnist_files,
+    npz_files,
+    paper,
+    preparation,
+    preprocessing,
+    progress,
+    scan_formats,
+    scans,
+    sheets,
+    splits,
+)
+from .data import Dataset, Split
+from .errors import PipelineError
+from .sheets import Row
+
+_NOT_SHEETS = (".xls", ".xlsx", ".ods", ".numbers")
+
+
+def load(
+    source: str | Path,
+    label: str | None = None,
+    size: int | None = None,
+    root: str | Path = catalogue.DEFAULT_ROOT,
+    seed: int = 0,
+    test: bool = True,
+    folder: Path | None = None,
+) -> Dataset:
+    """Checks every scan, and prepares it.
+
+    Args:
+        source: a MedMNIST3D name or a path. `./NAME` is always a path.
+        label: a CSV's column of classes; "label" if None.
+        size: the cubes' edge; if None, 64, or that of an `.npz`.
+        root: the folder of MedMNIST's files.
+        seed: for a split that the source does not give.
+        test: if False, the test split is not even read.
+        folder: where prepared scans stay for a second call, until `preparation.discard`.
+    """
+    path = Path(source).expanduser().absolute()
+    named = isinstance(source, str) and source.lower() in catalogue.SETS
+    if not named and not path.exists():
+        raise PipelineError(
+            f"{str(source)!r} is neither a file or folder nor a MedMNIST3D set: give a CSV, a folder of "
+            f"classes, an .npz, or one of {', '.join(catalogue.SETS)}"
+        )
+    is_sheet = not (named or path.is_dir() or path.suffix.lower() == ".npz")
+    if label is not None and not is_sheet:
+        raise PipelineError(f"--label names a CSV's column, but {source} has its own classes: leave it out")
+    if named:
+        return medmnist_files.load(str(source).lower(), size or paper.SIZE, root, test)
+    if path.is_dir():
+        rows = class_folders.read(path)
+    elif not is_sheet:
+        return npz_files.load(path, size, test)
+    elif scan_formats.suffix(path) or path.suffix.lower() in _NOT_SHEETS:
+        raise PipelineError(f"{source} is not a CSV: list the scans in a sheet, and save it as CSV UTF-8")
+    else:
+        rows = sheets.read(path, label or "label")
+    return _from_rows(path.resolve().stem, rows, size or paper.SIZE, seed, test, folder)
+
+
+def _from_rows(name: str, rows: list[Row], size: int, seed: int, test: bool, folder: Path | None) -> Dataset:
+    parts = splits.split(rows, seed)
+    classes = tuple(sorted({row.label or "" for row in rows}))
+    if len(classes) < 2:
+        raise PipelineError(f"every scan is of class {classes[0]!r}, but training needs two classes or more")
+    progress.say(", ".join(f"{len(part)} {side}" for side, part in parts.items()) + " scans")
+    used = [part for side, part in parts.items() if part and (test or side != "test")]
+    ordered = [row for part in used for row in part]
+
+    paths, places = [row.path for row in ordered], [row.place for row in ordered]
+
+    measured = list(preparation.each([row.path for row in parts["train"]], preprocessing.extent))
+    extents = [extent for extent in measured if not isinstance(extent, PipelineError)]
+    if len(extents) < len(measured):
+        raise preparation.refusal(preparation.faults(paths, scans.read, places))
+    settings = preprocessing.for_scans(size, extents)
+    if cropped := sum((extent > 1.001 * np.array(settings["field_mm"])).any() for extent in extents):
+        progress.say(
+            f"{cropped} training scans are far larger than most, and are cropped about their centres"
+        )
+    prepare = partial(preprocessing.apply, settings)
+    volumes = preparation.prepare(
+        paths, prepare, settings["shape"], preprocessing.SCAN_TYPE, places, folder, settings
+    )
+    labels = np.array([classes.index(row.label) for row in ordered], np.int64)
+    ends = pairwise(accumulate(map(len, used), initial=0))
+    train, val, *rest = (Split(volumes[start:end], labels[start:end]) for start, end in ends)
+    return Dataset(name, classes, False, train, val, next(iter(rest), None), preprocessing=settings)
