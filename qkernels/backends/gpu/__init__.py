@@ -8,6 +8,7 @@ import torch
 
 from ...problem import Problem
 from ..base import Plan
+from ..blocks import Block, BlockPlan
 
 
 @cache
@@ -55,3 +56,7 @@ def plan(problem: Problem, forced: bool) -> Plan:
     from .tuned import TunedPlan
 
     return TunedPlan(problem, forced)
+
+
+def block_plan(block: Block, forced: bool) -> BlockPlan | None:
+    return None
