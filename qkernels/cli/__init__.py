@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from ..pipelines.errors import INSTALL_EXTRA, PipelineError
 from .parser import build_parser
 
-_EXTRA_MODULES = ("filelock", "matplotlib", "rich", "safetensors", "scipy", "sklearn")
+_EXTRA_MODULES = (
+    *("filelock", "matplotlib", "rich", "safetensors", "scipy", "sklearn"),
+    *("deepbet", "nibabel", "nilearn", "SimpleITK"),
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

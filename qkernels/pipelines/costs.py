@@ -11,6 +11,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from ..models.timing import median_seconds
+from .classification import Classification
 from .data import Dataset, Split
 from .graphs import EAGER_CALLS
 from .recipes import Recipe
@@ -30,7 +31,7 @@ def measure(model: str, data: Dataset, recipe: Recipe, device: torch.device) -> 
         return split.first(batches * recipe.batch_size + len(split) % recipe.batch_size)
 
     few = replace(data, train=sample(data.train, EAGER_CALLS + 1 if gpu else 1), val=sample(data.val, 1))
-    trainer = Trainer(model, few, recipe, 0, device)
+    trainer = Trainer(Classification(model, few, recipe, device), 0)
     for _ in range(EAGER_CALLS if gpu else 0):  # with the timer's first call, both batch sizes get graphs
         trainer.train_epoch(0)
     epoch = median_seconds(lambda: trainer.train_epoch(0), device, 1) * len(data.train) / len(few.train)

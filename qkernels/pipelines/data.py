@@ -1,13 +1,14 @@
-"""Labelled volumes in memory, as stored."""
+"""Labelled volumes as stored, in memory or in a mapped file."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 
 @dataclass(frozen=True)
 class Split:
-    volumes: np.ndarray  # (N, size, size, size), in the stored type
+    volumes: np.ndarray  # (N, size, size, size), uint8, float16 or float32; may be a memmap
     labels: np.ndarray  # (N,), int64
 
     def __len__(self) -> int:
@@ -25,6 +26,8 @@ class Dataset:
     train: Split
     val: Split
     test: Split | None = None
+    # How the volumes were made, for run.json; it overrides the entries that describe a plain array.
+    preprocessing: dict[str, Any] = field(default_factory=dict)
 
     @property
     def size(self) -> int:

@@ -14,6 +14,7 @@ from ..backends import record
 from ..models.timing import median_seconds
 from ..rivals import Layer, stock_forms
 from . import devices, recipes, synthetic
+from .classification import Classification
 from .errors import PipelineError
 from .trainer import Trainer
 
@@ -90,7 +91,7 @@ def time_kernel(device: torch.device, batch: int) -> None:
 
 def train_on_shapes(device: torch.device, epochs: int, seed: int) -> float:
     data = synthetic.shapes(16, (480, 150), seed)
-    trainer = Trainer("qcnn", data, replace(recipes.DEFAULT, epochs=epochs), seed, device)
+    trainer = Trainer(Classification("qcnn", data, replace(recipes.DEFAULT, epochs=epochs), device), seed)
     for epoch in range(epochs):
         print(f"  epoch {epoch + 1}/{epochs}  loss {trainer.train_epoch(epoch):.4f}", file=sys.stderr)
     accuracy = float((trainer.validate().argmax(1) == data.val.labels).mean())

@@ -1,14 +1,19 @@
 """Chooses the training device and its arithmetic."""
 
+import os
 import platform
 
 import torch
 
+from . import team
 from .errors import PipelineError
 
 
 def prepare(name: str | None = None) -> torch.device:
-    """The named device, or a GPU if there is one. A GPU is made current, with `cudnn.benchmark` on."""
+    """The named device, or a GPU if there is one. A GPU is made current, with `cudnn.benchmark` on.
+
+    Under torchrun, each process on a machine takes the GPU of its own number.
+    """
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cpu":
         return torch.device("cpu")
@@ -18,6 +23,14 @@ def prepare(name: str | None = None) -> torch.device:
     usable = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
     if name not in usable:
         raise PipelineError(f"device {name!r} is not available: use {' or '.join(usable)}")
+    if team.launched():
+        own = f"cuda:{os.environ.get('LOCAL_RANK', '0')}"
+        if name not in ("cuda", own) or own not in gpus:
+            raise PipelineError(
+                f"this process of torchrun needs {own}, but the device is {name!r} and the machine has "
+                f"{', '.join(gpus)}: use --device cuda with one process for each GPU, or --device cpu"
+            )
+        name = own
     if name != "cuda":
         torch.cuda.set_device(name)
     torch.backends.cudnn.benchmark = True
@@ -28,6 +41,12 @@ def precision(device: torch.device) -> torch.dtype:
     """bfloat16 on a GPU that has it in hardware."""
     fast = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     return torch.bfloat16 if fast else torch.float32
+
+
+def autocast(device: torch.device, allowed: bool = True) -> torch.autocast:
+    # Cached casts of the weights would not be redone when a graph is replayed.
+    enabled = allowed and precision(device) == torch.bfloat16
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
 
 
 def describe(device: torch.device) -> str:

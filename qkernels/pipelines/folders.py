@@ -79,7 +79,10 @@ class Format(NamedTuple):
 
     def read(self, path: Path) -> dict[str, Any]:
         """The fields, without the two that name the format."""
-        fields = read_json(path)
+        return self.fields(read_json(path), path)
+
+    def fields(self, fields: Any, path: Path) -> dict[str, Any]:
+        """The same, of JSON that was found in `path`."""
         named = isinstance(fields, dict) and fields.pop("format", None) == self.name
         if not named or not isinstance(version := fields.pop("format_version", None), int):
             raise PipelineError(f"{path} is not a {self.name} file: use another folder")

@@ -13,34 +13,40 @@ from sklearn.metrics import roc_curve
 from .metrics import scored_classes
 
 # Class names are text, even with dollar signs in them.
-_literal_text = rc_context({"text.parse_math": False})
+literal_text = rc_context({"text.parse_math": False})
 
 
-def _png(figure: Figure) -> bytes:
+def png(figure: Figure) -> bytes:
     buffer = BytesIO()
     figure.savefig(buffer, format="png", dpi=120)
     return buffer.getvalue()
 
 
-def curves(history: Sequence[dict[str, float]], best_epoch: int) -> bytes:
+def curves(
+    history: Sequence[dict[str, float]],
+    best_epoch: int,
+    loss: str = "Cross-entropy",
+    score: tuple[str, str] = ("val_auc", "AUC"),
+) -> bytes:
+    """`score` is a key of the history and its axis's label."""
     figure = Figure((9, 3.6), layout="constrained")
-    losses, aucs = figure.subplots(1, 2)
+    losses, scores = figure.subplots(1, 2)
     epochs = [entry["epoch"] for entry in history]
     for axes, key, label, colour in (
         (losses, "train_loss", "training", "C0"),
         (losses, "val_loss", "validation", "C1"),
-        (aucs, "val_auc", "validation", "C1"),
+        (scores, score[0], "validation", "C1"),
     ):
         axes.plot(epochs, [entry[key] for entry in history], ".-", label=label, color=colour)
-    for axes, label in ((losses, "Cross-entropy"), (aucs, "AUC")):
+    for axes, label in ((losses, loss), (scores, score[1])):
         axes.axvline(best_epoch, color="grey", linestyle=":", label="chosen epoch")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.set(xlabel="Epoch", ylabel=label)
         axes.legend()
-    return _png(figure)
+    return png(figure)
 
 
-@_literal_text
+@literal_text
 def roc(labels: np.ndarray, probabilities: np.ndarray, classes: Sequence[str], title: str) -> bytes:
     figure = Figure((5, 5), layout="constrained")
     axes = figure.subplots()
@@ -50,10 +56,10 @@ def roc(labels: np.ndarray, probabilities: np.ndarray, classes: Sequence[str], t
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
     axes.set(xlabel="False positive rate", ylabel="True positive rate", title=title, aspect="equal")
     axes.legend(loc="lower right", fontsize="small")
-    return _png(figure)
+    return png(figure)
 
 
-@_literal_text
+@literal_text
 def confusion(counts: Sequence[Sequence[int]], classes: Sequence[str], title: str) -> bytes:
     edge = 3.6 + 0.35 * len(classes)
     figure = Figure((edge, edge), layout="constrained")
@@ -67,7 +73,7 @@ def confusion(counts: Sequence[Sequence[int]], classes: Sequence[str], title: st
     axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right")
     axes.set_yticks(range(len(classes)), classes)
     axes.set(xlabel="Predicted", ylabel="True", title=title)
-    return _png(figure)
+    return png(figure)
 
 
 def score_against_time(rows: Sequence[dict[str, Any]]) -> bytes:
@@ -85,4 +91,4 @@ def score_against_time(rows: Sequence[dict[str, Any]]) -> bytes:
         column[0].set_title(row["dataset"])
         column[0].legend()
         column[1].set_xlabel("Training time (s)")
-    return _png(figure)
+    return png(figure)

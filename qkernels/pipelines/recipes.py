@@ -1,37 +1,40 @@
 """How a model is trained."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Literal
 
 from .errors import PipelineError
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """Settings for AdamW, which is Adam when `weight_decay` is zero."""
+class Optimisation:
+    """What the training loop reads of a recipe. It runs AdamW, which is Adam if `weight_decay` is zero."""
 
     name: str
     epochs: int
-    batch_size: int
+    batch_size: int  # of all processes together
     learning_rate: float
     weight_decay: float
     warmup: float  # the share of the steps over which the rate rises
     schedule: Literal["cosine", "exponential"]
     decay: float | None  # an exponential schedule's factor for each epoch after the warm-up
-    dropout: float
-    feature_dropout: float
-    mirror: bool | None  # flip each axis half the time; None does so only on data known to allow it
-    shift: float  # the largest move along each axis, as a share of the edge
+    # The mean age of the averaged weights, as a share of the steps so far; 0 takes no average.
+    averaging: float = field(default=0.0, kw_only=True)
+    settling: float = field(default=0.0, kw_only=True)  # the share of the epochs before one can be kept
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size"):
             if getattr(self, name) < 1:
                 raise PipelineError(f"{name} is {getattr(self, name)}, but must be at least 1")
+        for name in ("warmup", "averaging", "settling"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise PipelineError(f"{name} is {getattr(self, name)}, but must be from 0 to 1")
 
-    def for_data(self, mirror_safe: bool) -> "Recipe":
-        """The recipe with its mirroring decided."""
-        return replace(self, mirror=mirror_safe) if self.mirror is None else self
+    def averaging_weight(self, step: int) -> float:
+        """How far the average moves to the weights after a step, counted from 0."""
+        return 1 - (step / (step + 1)) ** (1 / self.averaging - 1) if step else 1.0
 
     def learning_rates(self, steps_per_epoch: int) -> list[float]:
         """The rate of every step of a run."""
@@ -43,6 +46,27 @@ class Recipe:
         else:
             falling = [(self.decay or 1) ** (step // steps_per_epoch) for step in later]
         return [self.learning_rate * share for share in [(n + 1) / rising for n in range(rising)] + falling]
+
+
+@dataclass(frozen=True)
+class Recipe(Optimisation):
+    """How a classifier is trained. Each default turns its setting off."""
+
+    dropout: float
+    feature_dropout: float
+    mirror: bool | None  # flip each axis half the time; None does so only on data known to allow it
+    shift: float  # the largest move along each axis, as a share of the edge
+    flip_averaging: bool = False  # predict from all eight mirror images, if training mirrors
+
+    def for_data(self, mirror_safe: bool) -> "Recipe":
+        """The recipe with its mirroring decided."""
+        return replace(self, mirror=mirror_safe) if self.mirror is None else self
+
+    def views(self) -> list[tuple[int, ...]]:
+        """What a prediction is averaged over, as `inference.View`."""
+        return (
+            list(product((1, -1), (2, -2), (3, -3))) if self.mirror and self.flip_averaging else [(1, 2, 3)]
+        )
 
 
 DEFAULT = Recipe(

@@ -1,111 +1,146 @@
-"""The training loop. It needs only PyTorch and NumPy, and treats every model alike."""
+"""An epoch of training or validation, for any task. It needs only PyTorch and NumPy."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
-from ..models import MODELS
-from . import devices
-from .batches import Batches
-from .data import Dataset
-from .errors import PipelineError
+from . import devices, team
 from .graphs import Replayed
-from .recipes import Recipe
+from .task import Task
 
 
-def model_arguments(data: Dataset, recipe: Recipe) -> dict[str, Any]:
-    rates = {"dropout": recipe.dropout, "feature_dropout": recipe.feature_dropout}
-    return {"num_classes": len(data.classes), "size": data.size, **rates}
+class _Loss(nn.Module):
+    """DistributedDataParallel watches one `forward`, while a task may call its model in any way."""
 
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        super().__init__()
+        self.model, self.task = model, task
 
-def build_model(name: str, arguments: dict[str, Any]) -> nn.Module:
-    if name not in MODELS:
-        raise PipelineError(f"model {name!r} is unknown: use one of {', '.join(MODELS)}")
-    return MODELS[name](**arguments)
-
-
-def _autocast(device: torch.device) -> torch.autocast:
-    # Cached casts of the weights would not be redone when a graph is replayed.
-    enabled = devices.precision(device) == torch.bfloat16
-    return torch.autocast(device.type, torch.bfloat16, enabled=enabled, cache_enabled=False)
-
-
-@torch.no_grad()
-def probabilities(model: nn.Module, batches: Batches, batch_size: int) -> np.ndarray:
-    """`(N, classes)` in float64, where confident predictions still differ."""
-    device = batches.labels.device
-    model.eval()
-    logits = []
-    for indices in torch.arange(len(batches), device=device).split(batch_size):
-        inputs = batches.inputs(indices)
-        with _autocast(device):
-            logits.append(model(inputs))
-    return torch.cat(logits).double().softmax(1).cpu().numpy()
+    def forward(self, indices: Tensor) -> Tensor:
+        with devices.autocast(self.task.device, self.task.autocast):
+            return self.task.loss(self.model, indices)
 
 
 class Step:
     """One update. The rate and the running loss are tensors on the device, so the host never waits."""
 
-    def __init__(self, model: nn.Module, batches: Batches, recipe: Recipe) -> None:
-        self.model, self.batches, self.device = model, batches, batches.labels.device
-        self.mirror, self.shift = bool(recipe.mirror), round(recipe.shift * batches.volumes.shape[-1])
-        self.rate = torch.zeros((), device=self.device)
-        self.loss_sum = torch.zeros((), device=self.device)
-        weights = [p for p in model.parameters() if p.dim() > 1]
-        biases_and_gains = [p for p in model.parameters() if p.dim() <= 1]
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        device = task.device
+        self.loss: nn.Module = _Loss(model, task)
+        if team.size() > 1:
+            self.loss = DistributedDataParallel(self.loss)
+        self.rate, self.loss_sum = torch.zeros((), device=device), torch.zeros((), device=device)
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        kinds: dict[tuple[float, float], list[Tensor]] = {}
+        for name, parameter in self.parameters.items():
+            decay = task.recipe.weight_decay if parameter.dim() > 1 else 0.0  # not of biases and gains
+            kinds.setdefault((task.rate_factor(name), decay), []).append(parameter)
+        self.scaled_rates = {factor: self.rate.clone() for factor, _ in kinds if factor != 1}
         groups: list[dict[str, Any]] = [
-            {"params": weights},
-            {"params": biases_and_gains, "weight_decay": 0.0},
+            {"params": parameters, "lr": self.scaled_rates.get(factor, self.rate), "weight_decay": decay}
+            for (factor, decay), parameters in kinds.items()
         ]
-        self.optimiser = torch.optim.AdamW(
-            groups,
-            lr=self.rate,
-            weight_decay=recipe.weight_decay,
-            fused=True,
-            capturable=self.device.type == "cuda",
-        )
+        self.optimiser = torch.optim.AdamW(groups, lr=self.rate, fused=True, capturable=device.type == "cuda")
 
     def __call__(self, indices: Tensor) -> None:
-        inputs = self.batches.inputs(indices, self.mirror, self.shift)
-        with _autocast(self.device):
-            logits = self.model(inputs)
-        loss = F.cross_entropy(logits.float(), self.batches.labels[indices])
-        loss.backward()
+        """Every process is given the whole batch, and takes its part."""
+        own = indices[team.rank() :: team.size()]
+        # A process left with nothing must still join the exchange of gradients, at a weight of zero.
+        loss = self.loss(own if len(own) else indices[:1])
+        (loss if team.size() == 1 else loss * (team.size() * len(own) / len(indices))).backward()
+        for factor, rate in self.scaled_rates.items():
+            torch.mul(self.rate, factor, out=rate)
         self.optimiser.step()
         self.optimiser.zero_grad()
-        self.loss_sum.add_(loss.detach(), alpha=len(indices))
+        self.loss_sum.add_(loss.detach(), alpha=len(own))
+
+    def state(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": value
+            for name, parameter in self.parameters.items()
+            for key, value in self.optimiser.state.get(parameter, {}).items()
+        }
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        for entry, value in state.items():
+            name, _, key = entry.rpartition(".")
+            parameter = self.parameters[name]
+            # The fused update pairs values by their place in memory, so moments take the weight's layout.
+            slot = torch.empty_like(self.rate if key == "step" else parameter)
+            self.optimiser.state[parameter][key] = slot.copy_(value)
 
 
 class Trainer:
-    """A new model with its optimiser and data. Seeds PyTorch's generators."""
+    """A task's model with its optimiser. Seeds PyTorch's generators.
 
-    def __init__(self, model: str, data: Dataset, recipe: Recipe, seed: int, device: torch.device) -> None:
-        self.recipe, self.device = recipe.for_data(data.mirror_safe), device
+    `result` is the model to validate and keep: the average of the weights, if the recipe takes one.
+    `state` is what an earlier trainer's `state()` gave at the end of an epoch.
+    """
+
+    def __init__(self, task: Task, seed: int, state: dict[str, dict[str, Tensor]] | None = None) -> None:
+        self.task, self.recipe, self.device, self.seed = task, task.recipe, task.device, seed
         torch.manual_seed(seed)
-        self.model = build_model(model, model_arguments(data, recipe)).to(device)
-        self.train, self.val = Batches(data.train, device), Batches(data.val, device)
-        self.step = Step(self.model, self.train, self.recipe)
-        self.run_step: Callable[[Tensor], None] = Replayed(self.step) if device.type == "cuda" else self.step
-        self.steps_per_epoch = math.ceil(len(self.train) / recipe.batch_size)
-        rates = recipe.learning_rates(self.steps_per_epoch)
-        self.rates = torch.tensor(rates, device=device).view(recipe.epochs, -1)
+        self.model = task.build().to(self.device)
+        if state:
+            self.model.load_state_dict(state["model"])
+        else:
+            team.share(lambda: task.initialise(self.model))
+        self.step = Step(self.model, task)  # gives every process the leader's weights
+        self.result = copy.deepcopy(self.model) if self.recipe.averaging else self.model
+        if state:
+            self.step.restore(state.get("optimiser", {}))
+            self.result.load_state_dict(state["average" if self.recipe.averaging else "model"])
+        replay = self.device.type == "cuda" and task.capturable and team.size() == 1
+        self.run_step: Callable[[Tensor], None] = Replayed(self.step) if replay else self.step
+        self.steps_per_epoch = math.ceil(task.train_count / self.recipe.batch_size)
+        rates = self.recipe.learning_rates(self.steps_per_epoch)
+        self.rates = torch.tensor(rates, device=self.device).view(self.recipe.epochs, -1)
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        average = {"average": self.result.state_dict()} if self.recipe.averaging else {}
+        return {"model": self.model.state_dict(), "optimiser": self.step.state(), **average}
 
     def train_epoch(self, epoch: int, after_step: Callable[[], object] | None = None) -> float:
         """Runs an epoch, counted from 0, and returns its mean loss."""
         self.model.train()
         self.step.loss_sum.zero_()
-        order = torch.randperm(len(self.train)).to(self.device)
-        for indices, rate in zip(order.split(self.recipe.batch_size), self.rates[epoch], strict=True):
+        self._reseed(epoch)
+        batches = self.task.order().to(self.device).split(self.recipe.batch_size)
+        self._reseed(epoch, team.rank())
+        average = self._averager()
+        for number, (indices, rate) in enumerate(zip(batches, self.rates[epoch], strict=True)):
             self.step.rate.copy_(rate)
             self.run_step(indices)
+            if self.recipe.averaging:
+                average(self.recipe.averaging_weight(epoch * self.steps_per_epoch + number))
             if after_step:
                 after_step()
-        return self.step.loss_sum.item() / len(self.train)
+        team.follow(self.result.buffers())  # each process has its own running statistics
+        return sum(team.gather(self.step.loss_sum.item())) / self.task.train_count
 
+    @torch.no_grad()
     def validate(self) -> np.ndarray:
-        return probabilities(self.model, self.val, self.recipe.batch_size)
+        """The task's row for each validation volume, in float64. One process computes each."""
+        self.result.eval()
+        own = torch.arange(self.task.val_count, device=self.device).tensor_split(team.size())[team.rank()]
+        with devices.autocast(self.device, self.task.autocast):
+            rows = [self.task.evaluate(self.result, i) for i in own.split(self.recipe.batch_size) if len(i)]
+        parts = team.gather([row.double().cpu().numpy() for row in rows])
+        return np.concatenate([row for part in parts for row in part])
+
+    def _reseed(self, *key: int) -> None:
+        """Each epoch has its own seeds, so a checkpoint needs no generator's state."""
+        torch.manual_seed(int(np.random.SeedSequence(self.seed, spawn_key=key).generate_state(1)[0]))
+
+    def _averager(self) -> Callable[[float], object]:
+        means, values = (
+            [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]
+            for model in (self.result, self.model)
+        )
+        return lambda weight: torch._foreach_lerp_(means, values, weight)
