@@ -114,10 +114,16 @@ def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[
     return backends.observed(plan)
 
 
-# Dynamo must not look inside: it would lose the vmap rules, and take the export branch when compiling.
-@torch.compiler.allow_in_graph
 def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
     """Any layer's call. `options` has the fields of `Options`, in a plain tuple: that is quicker."""
+    if is_dynamo_compiling():
+        from .opaque import opaque_route  # Dynamo really runs an import that it meets
+
+        return opaque_route(x, weight, bias, options)
+    return route(x, weight, bias, options)
+
+
+def route(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Tensor:
     if x.dim() != options[0] + 2:
         return _with_one_batch_axis(x, weight, bias, options)
     if torch._C._is_any_autocast_enabled():

@@ -18,7 +18,7 @@ LAYERS = [
     ["models"],
     ["nn"],
     ["chains", "functional", "rivals"],
-    ["dispatch"],
+    ["dispatch", "opaque"],
     ["ops"],
     ["backends"],
     ["reference"],

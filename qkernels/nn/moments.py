@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..arguments import is_channels_last
 from ..dispatch import is_eager, is_final
@@ -58,7 +57,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def _has_short_rows(x: Tensor) -> bool:
     """Either answer gives the same result, so a traced or symbolic size must not be pinned by asking."""
-    return not torch.jit.is_tracing() and statically_known_true(math.prod(x.shape[2:]) < _LONG_ROW)
+    if torch.jit.is_tracing():
+        return False
+    short = math.prod(x.shape[2:]) < _LONG_ROW
+    if not torch.compiler.is_dynamo_compiling() and isinstance(short, bool):
+        return short
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # loads SymPy, which is slow
+
+    return statically_known_true(short)
 
 
 def as_matrices(x: Tensor) -> Tensor:
