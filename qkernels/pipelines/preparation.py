@@ -80,7 +80,7 @@ def prepare(
     folder: Path | None = None,
     settings: object = None,
 ) -> np.memmap:
-    """`function` of each path, as one `(len(paths), *shape)` array on disk. Writes to it stay in memory.
+    """`function` of each path, as one read-only `(len(paths), *shape)` array on disk.
 
     In a `folder`, the array stays until `discard`, and serves every process that asks with unchanged files
     and the same `settings`, whose repr must say all that `function` depends on. Otherwise it is temporary.
@@ -100,7 +100,7 @@ def prepare(
     if folder is None:
         with TemporaryFile() as file:
             fill(file)
-            return np.memmap(file, dtype, "c", shape=whole)
+            return np.memmap(file, dtype, "r", shape=whole)
 
     from filelock import FileLock
 
@@ -118,7 +118,7 @@ def prepare(
                 partial.replace(stored)
             finally:
                 partial.unlink(missing_ok=True)
-        return np.memmap(stored, dtype, "c", shape=whole)
+        return np.memmap(stored, dtype, "r", shape=whole)
 
 
 def discard(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""From a scan to a classifier's cube of voxels. `run.json` stores the settings, and `predict` repeats them."""
+"""From a scan to a classifier's cube of voxels. `run.json` stores the settings for `predict`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from . import scans
-from .batches import NORMALISATION
 from .errors import PipelineError
+from .inference import NORMALISATION
 from .scan_formats import Unusable
 
 Settings = dict[str, Any]
@@ -32,13 +32,17 @@ def extent(path: Path) -> np.ndarray:
     return np.abs(affine[:3, :3]) @ shape
 
 
-def check(settings: Settings) -> None:
-    if settings.get("input") not in ("array", "scan") or settings.get("normalisation") != NORMALISATION:
-        raise PipelineError(f"the run's preprocessing, {settings}, is unknown: upgrade qkernels")
+def checked(settings: Settings) -> Settings:
+    """A run's settings. A `KeyError` means that they are damaged."""
+    if (kind := settings["input"]) not in ("array", "scan"):
+        raise PipelineError(f"the run's input is {kind!r}, not 'array' or 'scan': upgrade qkernels")
+    return {
+        key: settings[key] for key in ("input", "shape", "normalisation", *["field_mm"] * (kind == "scan"))
+    }
 
 
 def apply(settings: Settings, source: Path | np.ndarray) -> np.ndarray:
-    """The volume as training stores it, before `Batches` normalises it."""
+    """The volume as training stores it, before it is normalised."""
     name = source if isinstance(source, Path) else "the array"
     if isinstance(source, np.ndarray) or source.suffix.lower() == ".npy":
         with scans.blamed_on(name):

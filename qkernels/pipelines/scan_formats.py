@@ -4,6 +4,7 @@ SimpleITK also opens NIfTI and Analyze, and TorchIO asks it first. But it fills 
 zeros, refuses a sheared one, and swaps front and back in Analyze. Each library loads on first use.
 """
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,6 +83,13 @@ def save(voxels: np.ndarray, affine: np.ndarray, path: Path) -> None:
         itk.WriteImage(image, str(path), imageIO=_ITK[suffix(path)])
     except RuntimeError as error:
         raise OSError(f"{path.name} could not be written: {error}") from error
+
+
+def gist(error: Exception) -> str:
+    """A library's message on one line, without ITK's source files and addresses."""
+    text = str(error).strip() or type(error).__name__
+    lines = re.split(r"ITK ERROR: \S+ ", text)[-1].splitlines()
+    return lines[-1] if lines[-1].startswith("[nrrd]") else lines[0]
 
 
 def _by_nibabel(path: Path) -> Header:

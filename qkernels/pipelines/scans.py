@@ -89,7 +89,7 @@ def blamed_on(source: object) -> Iterator[None]:
     except MemoryError:
         raise PipelineError(f"{source}: does not fit in memory: crop it, or free some memory") from None
     except Exception as error:  # damaged files raise a dozen types, and those differ between versions
-        detail = " ".join(str(error).replace(" - could the file be damaged?", "").split())[-200:]
+        detail = scan_formats.gist(error)
         raise PipelineError(
             f"{source}: is truncated or damaged: copy or export it again ({detail})"
         ) from error

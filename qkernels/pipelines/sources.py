@@ -97,4 +97,4 @@ def _from_rows(name: str, rows: list[Row], size: int, seed: int, test: bool, fol
     labels = np.array([classes.index(row.label) for row in ordered], np.int64)
     ends = pairwise(accumulate(map(len, used), initial=0))
     train, val, *rest = (Split(volumes[start:end], labels[start:end]) for start, end in ends)
-    return Dataset(name, classes, False, train, val, next(iter(rest), None), preprocessing=settings)
+    return Dataset(name, classes, False, train, val, next(iter(rest), None), settings, splits.as_csv(parts))

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
-from . import preparation, scan_formats, scans
+from . import preparation, scan_formats, scans, sheets
 from .errors import PipelineError
 from .sheets import Row
 
@@ -40,6 +40,12 @@ def split(rows: Sequence[Row], seed: int = 0) -> dict[str, list[Row]]:
     if faults := list(_absences(rows, result, drawn=not any(given))):
         raise PipelineError(faults[0] + (f" (and {len(faults) - 1} more like it)" if faults[1:] else ""))
     return result
+
+
+def as_csv(parts: dict[str, list[Row]]) -> str:
+    """Which scan went where."""
+    cells = ([row.typed, row.label, row.subject, side] for side, rows in parts.items() for row in rows)
+    return sheets.as_csv(["path", "label", "subject", "split"], cells)
 
 
 def _images(paths: Sequence[Path]) -> list[Hashable]:
