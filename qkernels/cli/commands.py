@@ -45,16 +45,29 @@ def info(options: Namespace) -> None:
 
 
 def train(options: Namespace) -> None:
-    """Train a classifier on a MedMNIST3D set, and print its scores as CSV."""
-    from ..pipelines import medmnist_files, progress, tables
+    """Train a classifier on your own scans or a MedMNIST3D set, and print its scores as CSV."""
+    from ..pipelines import devices, preparation, progress, run_folder, sources, tables, team
+    from ..pipelines.data import Dataset
     from ..pipelines.train import train
 
-    data = medmnist_files.load(options.name, options.size, options.root, options.test)
-    run = train(
-        data, options.out, options.model, _recipe(options), options.seed, options.device, options.overwrite
-    )
-    progress.say(f"Kept epoch {run.metrics['best_epoch']}, the best on validation, in {options.out}")
-    sys.stdout.write(tables.as_csv(tables.run_rows(run.metrics)))
+    out, rerun = options.out, {"overwrite": options.overwrite, "resume": options.resume}
+
+    def load() -> Dataset:
+        run_folder.check_free(out, **rerun)
+        return sources.load(
+            options.source, options.label, options.size, options.root, options.seed, options.test, out
+        )
+
+    devices.prepare(options.device)  # every refusal comes before the scans are prepared, which takes minutes
+    data = team.share(load)
+    try:
+        run = train(data, out, options.model, _recipe(options), options.seed, options.device, **rerun)
+    finally:
+        if team.leads() and not run_folder.is_unfinished(out):
+            preparation.discard(out)
+    progress.say(f"Kept epoch {run.metrics['best_epoch']}, chosen on validation, in {out}")
+    if team.leads():
+        sys.stdout.write(tables.as_csv(tables.run_rows(run.metrics)))
 
 
 def compare(options: Namespace) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..pipelines import catalogue, paper
 from ..pipelines.recipes import RECIPES
-from . import commands
+from . import commands, predict
 from .options import add_rerunning, add_training, path, whole_number
 
 MODEL_NAMES = ("qcnn", "cnn25d", "cnn3d", "acscnn")  # the keys of `models.MODELS`, which would load PyTorch
@@ -13,8 +13,7 @@ MODEL_NAMES = ("qcnn", "cnn25d", "cnn3d", "acscnn")  # the keys of `models.MODEL
 
 def _add_experiment(parser: ArgumentParser, recipe: str, out: str) -> None:
     add, default = parser.add_argument, "(default: %(default)s)"
-    add("--size", type=whole_number(4), default=paper.SIZE, help=f"the volumes' edge, 28 or 64 {default}")
-    add("--root", type=path, default=catalogue.DEFAULT_ROOT, help=f"the folder of .npz files {default}")
+    add("--root", type=path, default=catalogue.DEFAULT_ROOT, help=f"the folder of MedMNIST's files {default}")
     add("--out", type=path, default=out, help=f"the folder to write {default}")
     add("--recipe", choices=RECIPES, default=recipe, help=f"the schedule and augmentation {default}")
     add("--mirror", action=BooleanOptionalAction, help="flip volumes at random, whatever the recipe says")
@@ -35,11 +34,16 @@ def build_parser() -> ArgumentParser:
     command(commands.info)
 
     train = command(commands.train)
-    train.add_argument("name", type=str.lower, metavar="NAME", help=f"one of {sets}")
-    train.add_argument("--model", choices=MODEL_NAMES, default="qcnn", help="the network (default: qcnn)")
+    add = train.add_argument
+    add("source", metavar="DATA", help=f"a CSV of scans, a folder of classes, an .npz, or one of {sets}")
+    add("--label", metavar="COLUMN", help="the CSV's column of classes (default: label)")
+    add("--model", choices=MODEL_NAMES, default="qcnn", help="the network (default: qcnn)")
+    add("--size", type=whole_number(4), help=f"the volumes' edge (default: {paper.SIZE}, or that of an .npz)")
     _add_experiment(train, recipe="default", out="run")
     add_training(train)
     add_rerunning(train)
+
+    predict.add_commands(command)
 
     compare = command(commands.compare)
     add = compare.add_argument
@@ -48,6 +52,7 @@ def build_parser() -> ArgumentParser:
     )
     add("--models", nargs="+", choices=MODEL_NAMES, default=MODEL_NAMES, help="the networks (default: all)")
     add("--runs", type=whole_number(1), default=paper.RUNS, help="seeds for each row (default: %(default)s)")
+    add("--size", type=whole_number(4), default=paper.SIZE, help="28 or 64 voxels (default: %(default)s)")
     _add_experiment(compare, recipe="paper", out="comparison")
     add_training(compare, seed="the first run's seed")
     return parser

@@ -95,7 +95,8 @@ class Classification(Task):
             predicted = probabilities(predictor, split, self.recipe.batch_size, self.device)
             scores[name] = metrics.report(split.labels, predicted, data.train.labels)
         title = f"{self.model_name}, {data.name}, {name} split"
-        return scores, {
+        sheet = {"split.csv": data.split_sheet.encode(errors="surrogateescape")} if data.split_sheet else {}
+        return scores, sheet | {
             "curves.png": plots.curves(fit["history"], fit["best_epoch"]),
             "roc.png": plots.roc(split.labels, predicted, data.classes, title),
             "confusion.png": plots.confusion(scores[name]["confusion"], data.classes, title),

@@ -1,12 +1,12 @@
 """Models × data sets × seeds: the experiment behind the paper's Table 2."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-from . import costs, devices, folders, plots, progress, recipes, run_folder, tables
+from . import costs, devices, folders, plots, progress, recipes, run_folder, tables, team
 from .data import Dataset
 from .errors import PipelineError
 from .recipes import Recipe
@@ -25,12 +25,15 @@ def compare(
     device: str | None = None,
 ) -> list[tables.Row]:
     """Trains the runs that `out` lacks, and writes the tables after each. Returns the table's rows."""
+    if team.launched():
+        raise PipelineError("a comparison times its runs on one device: start it without torchrun")
     if not (datasets and models and seeds):
         raise PipelineError("a comparison needs at least one data set, one model and one seed")
     kinds = {(data.size, "val" if data.test is None else "test") for data in datasets}
     if len(kinds) > 1:
         raise PipelineError(f"the data sets have the sizes and last splits {sorted(kinds)}: load them alike")
     (size, split), where = kinds.pop(), devices.prepare(device)
+    recipe = _as_begun(Path(out), recipe)
     settings = {"size": size, "split": split, "device": devices.describe(where), **asdict(recipe)}
     comparison = _Comparison(Path(out), datasets, models, seeds, settings)
 
@@ -56,7 +59,7 @@ def compare(
 
         for number, (data, model, seed) in enumerate(pending, total - len(pending) + 1):
             folder = comparison.run_path(data, model, seed)
-            result = train(data, folder, model, recipe, seed, device, log_epochs=False).metrics
+            result = train(data, folder, model, recipe, seed, device, log_epochs=False, resume=True).metrics
             progress.say(
                 f"run {number}/{total}  {model} on {data.name}, seed {seed}: {split} AUC "
                 f"{result[split]['auc']:.4f}, accuracy {result[split]['accuracy']:.4f}, "
@@ -67,6 +70,22 @@ def compare(
         rows = comparison.write_tables()
     progress.say("\n" + tables.as_markdown(rows, comparison.caption))
     return rows
+
+
+def _stored_recipe(settings: dict[str, Any]) -> Recipe:
+    """A setting that is newer than the folder takes its default, which turns it off."""
+    return Recipe(**{field.name: settings[field.name] for field in fields(Recipe) if field.name in settings})
+
+
+def _as_begun(folder: Path, recipe: Recipe) -> Recipe:
+    """A comparison that began with an earlier release's default recipe goes on with that one."""
+    if recipe.name != recipes.DEFAULT.name or not (folder / _STATE).is_file():
+        return recipe
+    settings, default = FORMAT.read(folder / _STATE)["settings"], asdict(recipes.DEFAULT)
+    if settings["name"] != recipe.name or default.keys() <= settings.keys():
+        return recipe
+    progress.say(f"{folder} began with an earlier default recipe, and goes on with it.")
+    return replace(_stored_recipe(settings), **{k: v for k, v in asdict(recipe).items() if v != default[k]})
 
 
 class _Comparison:
@@ -96,13 +115,14 @@ class _Comparison:
         if _STATE not in names:
             raise PipelineError(f"{self.folder} holds other files, such as {names[0]}: choose another --out")
         state = FORMAT.read(self.folder / _STATE)
+        stored = state["settings"] | asdict(_stored_recipe(state["settings"]))
         for key, value in self.settings.items():
-            if (earlier := state["settings"].get(key)) != value:
+            if (earlier := stored.get(key)) != value:
                 raise PipelineError(
                     f"{self.folder} holds a comparison with {key} {earlier!r}, not {value!r}, and one table "
                     "cannot mix them: repeat the earlier options, or choose another --out"
                 )
-        self.peaks = state["peak_bytes"]
+        self.settings, self.peaks = state["settings"], state["peak_bytes"]
 
     def peak(self, data: Dataset, model: str) -> int | None:
         return self.peaks.get(f"{data.name}/{model}")

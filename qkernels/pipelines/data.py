@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Split:
-    volumes: np.ndarray  # (N, size, size, size), uint8, float16 or float32; may be a memmap
+    volumes: np.ndarray  # (N, size, size, size), in the stored type; may be a memmap
     labels: np.ndarray  # (N,), int64
 
     def __len__(self) -> int:
@@ -28,6 +28,7 @@ class Dataset:
     test: Split | None = None
     # How the volumes were made, for run.json; it overrides the entries that describe a plain array.
     preprocessing: dict[str, Any] = field(default_factory=dict)
+    split_sheet: str = ""  # CSV that says which scans went to which split, for the run folder
 
     @property
     def size(self) -> int:

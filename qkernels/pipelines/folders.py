@@ -42,6 +42,12 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def check_unlocked(folder: Path) -> None:
+    if scratch_path(folder, "lock").exists():
+        with locked(folder):
+            pass
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Whatever goes wrong, `path` has either its old content or the new."""
     partial = scratch_path(path.parent, path.name)

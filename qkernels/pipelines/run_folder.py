@@ -68,7 +68,7 @@ def build_model(name: str, arguments: dict[str, Any]) -> nn.Module:
 
 
 def load(folder: str | Path, task: str | None = None) -> Run:
-    """A finished run, of `task` if given, with its model on the CPU in evaluation mode. Nothing is unpickled."""
+    """A finished run, of `task` if given. Its model is on the CPU, in evaluation mode."""
     folder = Path(folder)
     description = read_description(folder)
     if task and (found := description.get("task")) != task:
@@ -93,7 +93,12 @@ def damage_named(folder: Path) -> Iterator[None]:
 
 
 def check_free(folder: Path, overwrite: bool = False, resume: bool = False) -> None:
-    """Refuses a folder that `claim` would refuse for its contents, and changes nothing."""
+    """Refuses a folder that `claim` would refuse, and leaves nothing behind."""
+    folders.check_unlocked(folder)
+    _check_contents(folder, overwrite, resume)
+
+
+def _check_contents(folder: Path, overwrite: bool, resume: bool) -> None:
     names = folders.contents(folder)
     if is_finished(folder):
         FORMAT.read(folder / DESCRIPTION)  # a newer format may have files that would be left stale
@@ -114,7 +119,7 @@ def claim(folder: Path, overwrite: bool = False, resume: bool = False) -> Iterat
     check_free(folder, overwrite, resume)  # before the lock, so that a refusal leaves nothing behind
     with folders.locked(folder):
         _move_in(folder)
-        check_free(folder, overwrite, resume)
+        _check_contents(folder, overwrite, resume)
         yield
 
 

@@ -13,10 +13,13 @@ _GPU_SHARE = 0.4  # of the free memory; the rest is for the other split and the 
 
 
 def release(array: np.ndarray) -> None:
-    """Gives back a mapped file's pages, which would otherwise add up to the file's size in this process."""
+    """Gives back a mapped file's pages, which would otherwise add up to the file's size in this process.
+
+    A copy-on-write mapping is left alone, since its changes exist only in those pages.
+    """
     owner: object = array
     while isinstance(owner, np.ndarray):
-        if isinstance(owner, np.memmap) and owner.mode == "c":  # its changes exist only in those pages
+        if isinstance(owner, np.memmap) and owner.mode == "c":
             return
         owner = owner.base
     if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):

@@ -1,6 +1,5 @@
 """The rows that the commands report, and their CSV and Markdown forms."""
 
-import csv
 import statistics
 from collections.abc import Sequence
 from io import StringIO
@@ -10,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from . import paper
+from . import paper, sheets
 
 Row = dict[str, Any]
 
@@ -42,12 +41,8 @@ def comparison_row(
 
 
 def as_csv(rows: Sequence[Row]) -> str:
-    text = StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({key: round(v, 4) if isinstance(v, float) else v for key, v in row.items()})
-    return text.getvalue()
+    cells = ([round(v, 4) if isinstance(v, float) else v for v in row.values()] for row in rows)
+    return sheets.as_csv(list(rows[0]), cells)
 
 
 def _spread(row: Row, key: str, digits: int, scale: int = 1) -> str:

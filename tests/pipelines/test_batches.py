@@ -18,7 +18,7 @@ def test_foreground_is_z_scored_and_background_stays_zero():
     volumes[:, :2] = 0
     batches = batches_of(volumes)
     inputs = batches.inputs(torch.tensor([2, 0]))
-    assert batches.volumes.dtype == torch.uint8
+    assert batches.store.volumes.dtype == np.uint8
     assert inputs.shape == (2, 1, 5, 5, 5)
     assert not inputs[:, :, :2].any()
     foreground = volumes[2, 2:]

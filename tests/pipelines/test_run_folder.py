@@ -19,8 +19,10 @@ from qkernels.pipelines.errors import PipelineError  # noqa: E402
 def save(folder, seed, overwrite=False):
     torch.manual_seed(seed)
     description = {"model": {"name": "cnn25d", "arguments": {"num_classes": 2, "size": 4}}, "seed": seed}
-    with run_folder.claim(folder, overwrite) as write:
-        write(run_folder.Run(description, CNN25D(2, 4), {"seed": seed}), {"curves.png": bytes([seed])})
+    with run_folder.claim(folder, overwrite):
+        run_folder.save(
+            folder, run_folder.Run(description, CNN25D(2, 4), {"seed": seed}), {"curves.png": bytes([seed])}
+        )
 
 
 def stored_seed(folder):
@@ -60,6 +62,12 @@ def test_two_runs_cannot_write_one_folder(tmp_path):
     assert stored_seed(tmp_path) == 2
 
 
+def test_a_run_of_another_task_is_refused_by_name(tmp_path):
+    save(tmp_path, 1)
+    with pytest.raises(PipelineError, match="give a run of the task 'autoencoder'"):
+        run_folder.load(tmp_path, "autoencoder")
+
+
 def fail_at(monkeypatch, owner, name, call, fault):
     """Makes a function raise from its `call`-th call on."""
     real, calls = getattr(owner, name), []
@@ -93,9 +101,9 @@ def test_a_save_cut_off_at_any_rename_opens_as_one_whole_run(tmp_path, monkeypat
 
 
 def test_a_newer_format_is_neither_opened_nor_replaced(tmp_path):
-    (tmp_path / "run.json").write_text('{"format": "qkernels-run", "format_version": 2}')
+    (tmp_path / "run.json").write_text('{"format": "qkernels-run", "format_version": 3}')
     for attempt in (run_folder.load, lambda folder: save(folder, 1, overwrite=True)):
-        with pytest.raises(PipelineError, match=r"qkernels-run format 2.*up to format 1: upgrade"):
+        with pytest.raises(PipelineError, match=r"qkernels-run format 3.*up to format 2: upgrade"):
             attempt(tmp_path)
 
 

@@ -1,4 +1,5 @@
 import json
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -9,11 +10,12 @@ from .files import needs_extra, snapshot, write_set
 
 needs_extra()
 from qkernels.pipelines import medmnist_files, metrics, plots, run_folder  # noqa: E402
-from qkernels.pipelines.batches import Batches  # noqa: E402
+from qkernels.pipelines.classification import probabilities  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
+from qkernels.pipelines.inference import Probabilities  # noqa: E402
 from qkernels.pipelines.recipes import DEFAULT  # noqa: E402
 from qkernels.pipelines.train import train  # noqa: E402
-from qkernels.pipelines.trainer import Trainer, probabilities  # noqa: E402
+from qkernels.pipelines.trainer import Trainer  # noqa: E402
 
 SHORT = replace(DEFAULT, epochs=4, batch_size=8)
 
@@ -25,7 +27,8 @@ def data(tmp_path):
 
 
 def stored_probabilities(folder, split):
-    return probabilities(run_folder.load(folder).model, Batches(split, torch.device("cpu")), 8)
+    run = run_folder.load(folder)
+    return probabilities(Probabilities.of_run(run.description, run.model), split, 8, torch.device("cpu"))
 
 
 def test_a_run_learns_and_its_folder_gives_its_scores_again(tmp_path, data):
@@ -44,7 +47,7 @@ def test_a_run_learns_and_its_folder_gives_its_scores_again(tmp_path, data):
     again = metrics.report(data.test.labels, stored_probabilities(out, data.test), data.train.labels)
     assert again == scores["test"]
     assert scores["kernels"]
-    assert (description["format_version"], description["seed"]) == (1, 3)
+    assert (description["format_version"], description["seed"]) == (2, 3)
     assert (description["classes"], description["recipe"]["mirror"]) == (["vessel", "aneurysm"], True)
     assert description["preprocessing"] == {
         "input": "array",
@@ -54,18 +57,22 @@ def test_a_run_learns_and_its_folder_gives_its_scores_again(tmp_path, data):
     assert description["versions"]["torch"] == torch.__version__
 
 
-def test_the_best_validation_epoch_is_the_one_stored(tmp_path, data, monkeypatch):
-    validate, seen = Trainer.validate, []
+@pytest.mark.parametrize(("settling", "kept"), [(0, 1), (0.7, 3)])
+def test_the_best_validation_epoch_after_settling_is_stored(tmp_path, data, monkeypatch, settling, kept):
+    seen = []
 
-    def best_in_epoch_two(trainer):
-        seen.append(validate(trainer))
-        return np.eye(2)[data.val.labels] if len(seen) == 2 else np.full((len(data.val), 2), 0.5)
+    def ever_worse(trainer):
+        seen.append(deepcopy(trainer.result.state_dict()))
+        return np.eye(2)[data.val.labels] * (0.8 / len(seen)) + 0.1
 
-    monkeypatch.setattr(Trainer, "validate", best_in_epoch_two)
-    run = train(replace(data, test=None), tmp_path / "run", recipe=SHORT, device="cpu")
-    assert run.metrics["best_epoch"] == 2
+    monkeypatch.setattr(Trainer, "validate", ever_worse)
+    run = train(
+        replace(data, test=None), tmp_path, "cnn25d", replace(SHORT, settling=settling), overwrite=True
+    )
+    assert run.metrics["best_epoch"] == kept
     assert "test" not in run.metrics
-    np.testing.assert_array_equal(stored_probabilities(tmp_path / "run", data.val), seen[1])
+    stored = run_folder.load(tmp_path).model.state_dict()
+    torch.testing.assert_close(stored, seen[kept - 1], rtol=0, atol=0, check_device=False)
 
 
 def test_divergence_is_reported_and_keeps_the_earlier_run(tmp_path, data):

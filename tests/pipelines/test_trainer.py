@@ -6,6 +6,7 @@ import torch
 
 from qkernels.models import MODELS
 from qkernels.pipelines import costs, devices, synthetic
+from qkernels.pipelines.classification import Classification
 from qkernels.pipelines.errors import PipelineError
 from qkernels.pipelines.recipes import DEFAULT, PAPER
 from qkernels.pipelines.trainer import Trainer
@@ -15,6 +16,10 @@ from .files import cuda
 CPU = torch.device("cpu")
 
 
+def trainer_of(model, data, recipe, seed, device):
+    return Trainer(Classification(model, data, recipe, device), seed)
+
+
 def weights(trainer):
     return torch.cat([p.detach().flatten() for p in trainer.model.parameters()])
 
@@ -22,7 +27,7 @@ def weights(trainer):
 @pytest.mark.parametrize("model", MODELS)
 def test_the_same_seed_gives_the_same_weights(model):
     def trained(seed):
-        trainer = Trainer(model, synthetic.shapes(6, (35, 3), 0), replace(PAPER, epochs=1), seed, CPU)
+        trainer = trainer_of(model, synthetic.shapes(6, (35, 3), 0), replace(PAPER, epochs=1), seed, CPU)
         trainer.train_epoch(0)
         return weights(trainer)
 
@@ -32,7 +37,7 @@ def test_the_same_seed_gives_the_same_weights(model):
 
 def test_an_epoch_sees_each_volume_once_at_the_scheduled_rates():
     recipe = replace(DEFAULT, epochs=2, batch_size=4)
-    trainer, steps = Trainer("cnn25d", synthetic.shapes(4, (9, 3), 0), recipe, 0, CPU), []
+    trainer, steps = trainer_of("cnn25d", synthetic.shapes(4, (9, 3), 0), recipe, 0, CPU), []
 
     def note(indices):
         steps.append(
@@ -51,7 +56,7 @@ def test_an_epoch_sees_each_volume_once_at_the_scheduled_rates():
 
 def test_unknown_models_and_devices_are_named():
     with pytest.raises(PipelineError, match=r"'resnet'.*qcnn"):
-        Trainer("resnet", synthetic.shapes(4, (3, 3), 0), DEFAULT, 0, CPU)
+        trainer_of("resnet", synthetic.shapes(4, (3, 3), 0), DEFAULT, 0, CPU)
     with pytest.raises(PipelineError, match=r"'cuda:99'.*use cpu"):
         devices.prepare("cuda:99")
 
@@ -74,7 +79,7 @@ def test_cuda_graphs_train_as_eager_steps_do(model):
     recipe = replace(DEFAULT, epochs=6, learning_rate=3e-4, dropout=0.0, mirror=False, shift=0.0)
 
     def trained(graphs):
-        trainer = Trainer(model, data, recipe, 0, devices.prepare("cuda"))
+        trainer = trainer_of(model, data, recipe, 0, devices.prepare("cuda"))
         start = weights(trainer)
         if not graphs:
             trainer.run_step = trainer.step
@@ -95,7 +100,7 @@ def test_cuda_graphs_train_as_eager_steps_do(model):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_replays_draw_new_randomness_follow_the_rate_and_never_wait(model):
-    trainer = Trainer(model, synthetic.shapes(16, (160, 3), 0), PAPER, 0, devices.prepare("cuda"))
+    trainer = trainer_of(model, synthetic.shapes(16, (160, 3), 0), PAPER, 0, devices.prepare("cuda"))
     trainer.train_epoch(0)
     before, indices, losses = weights(trainer), torch.arange(32, device="cuda"), []
     trainer.step.rate.zero_()

@@ -1,0 +1,150 @@
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from .files import needs_extra, snapshot, write_set
+
+needs_extra()
+from qkernels.cli import main  # noqa: E402
+from qkernels.pipelines import medmnist_files, plots, run_folder  # noqa: E402
+from qkernels.pipelines.data import Split  # noqa: E402
+from qkernels.pipelines.errors import PipelineError  # noqa: E402
+from qkernels.pipelines.recipes import DEFAULT, PAPER  # noqa: E402
+from qkernels.pipelines.train import train  # noqa: E402
+from qkernels.pipelines.trainer import Step  # noqa: E402
+
+SHORT = replace(DEFAULT, epochs=3, batch_size=16)  # three steps an epoch
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    for name in ("curves", "roc", "confusion"):  # most of a tiny run's time, and tested with `train`
+        monkeypatch.setattr(plots, name, lambda *arguments: b"")
+    write_set(tmp_path)
+    return medmnist_files.load("vesselmnist3d", 6, tmp_path, test=False)
+
+
+def outcome(folder):
+    metrics = json.loads((folder / "metrics.json").read_text())
+    del metrics["train_seconds"]
+    names = sorted(path.name for path in folder.iterdir() if path.name != ".qkernels-lock")
+    return names, metrics, (folder / "run.json").read_text(), (folder / "weights.safetensors").read_bytes()
+
+
+def broken(owner, name, call, fault, *arguments, **options):
+    """Trains until the `call`-th call of a function, which raises."""
+    real, calls = getattr(owner, name), []
+
+    def failing(*values):
+        calls.append(None)
+        if len(calls) == call:
+            raise fault
+        return real(*values)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(type(fault)):
+        patch.setattr(owner, name, failing)
+        train(*arguments, device="cpu", **options)
+
+
+def interrupted(step, *arguments, **options):
+    broken(Step, "__call__", step, KeyboardInterrupt(), *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [("qcnn", SHORT), ("cnn25d", replace(PAPER, epochs=3, batch_size=16))],  # the second is channels-last
+)
+def test_ctrl_c_in_every_epoch_changes_nothing(tmp_path, data, model, recipe, capsys):
+    train(data, tmp_path / "whole", model, recipe, device="cpu")
+    for step in (2, 5, 5):
+        interrupted(step, data, tmp_path / "run", model, recipe, resume=True)
+    assert "with --resume" in capsys.readouterr().err
+    train(data, tmp_path / "run", model, recipe, device="cpu", resume=True)
+    assert "after epoch 2" in capsys.readouterr().err
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_a_full_disk_changes_nothing(tmp_path, data):
+    train(data, tmp_path / "whole", "cnn25d", SHORT, device="cpu")
+    for write in (1, 3, 4):  # the first checkpoint, a later one, and the finished run
+        arguments = (data, tmp_path / "run", "cnn25d", SHORT)
+        broken(os, "fsync", write, OSError(errno.ENOSPC, "full"), *arguments, resume=True)
+    train(*arguments, device="cpu", resume=True)
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_kill_in_the_middle_of_a_checkpoint_changes_nothing(tmp_path, data):
+    command = ["train", "vesselmnist3d", "--size", "6", "--epochs", "3", "--root", str(tmp_path), "--no-test"]
+    command += ["--device", "cpu", "--out"]
+    script = """
+import os, sys, torch
+from qkernels.cli import main
+writes = []
+def die_in_the_third(file):
+    writes.append(file)
+    if len(writes) == 3:
+        os.ftruncate(file, 100)
+        os.kill(os.getpid(), 9)
+os.fsync = die_in_the_third
+torch.set_num_threads(int(sys.argv[1]))
+main(sys.argv[2:])
+"""
+    threads = str(torch.get_num_threads())
+    killed = subprocess.run(
+        [sys.executable, "-c", script, threads, *command, tmp_path / "run"], cwd=Path(__file__).parents[2]
+    )
+    assert killed.returncode == -signal.SIGKILL
+    assert len(run_folder.read_checkpoint(tmp_path / "run").record["history"]) == 1
+    assert (
+        main([*command, str(tmp_path / "run"), "--resume"]) == main([*command, str(tmp_path / "whole")]) == 0
+    )
+    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+
+
+def test_other_data_or_options_are_refused_by_name(tmp_path, data):
+    out = tmp_path / "run"
+    interrupted(4, data, out, "cnn25d", SHORT)
+    before, volumes = snapshot(out), data.train.volumes.copy()
+    volumes[-1, -1, -1, -1] += 1
+    for changed, message in [
+        ({"seed": 1}, "seed 0, not 1"),
+        ({"model": "qcnn"}, "model.name 'cnn25d', not 'qcnn'"),
+        ({"recipe": replace(SHORT, epochs=4)}, "recipe.epochs 3, not 4"),
+        ({"data": replace(data, train=Split(volumes, data.train.labels))}, "data.train_volumes"),
+        ({"data": replace(data, val=Split(data.val.volumes, 1 - data.val.labels))}, "data.val_labels"),
+        ({"seed": 1, "overwrite": True}, "seed 0, not 1"),
+        ({"resume": False}, "unfinished run: pass --resume"),
+    ]:
+        with pytest.raises(PipelineError, match=message):
+            train(**{"data": data, "out": out, "model": "cnn25d", "recipe": SHORT, "resume": True} | changed)
+    with pytest.raises(PipelineError, match=r"unfinished.*--resume"):
+        run_folder.load(out)
+    assert snapshot(out) == before
+
+    (out / run_folder.CHECKPOINT).write_bytes(before[out / run_folder.CHECKPOINT][:-9])
+    with pytest.raises(PipelineError, match="damaged"):
+        train(data, out, "cnn25d", SHORT, resume=True)
+
+
+def test_a_finished_run_stays_until_its_resumed_replacement_ends(tmp_path, data):
+    out = tmp_path / "run"
+    train(replace(data, split_sheet="path\n"), out, "cnn25d", SHORT, device="cpu")
+    before = snapshot(out)
+    assert before[out / "split.csv"] == b"path\n"
+    assert train(data, out, "cnn25d", SHORT, device="cpu", resume=True).description["seed"] == 0
+    assert snapshot(out) == before
+
+    interrupted(4, data, out, "cnn25d", SHORT, seed=1, overwrite=True)
+    assert run_folder.load(out).description["seed"] == 0
+    train(data, out, "cnn25d", SHORT, seed=1, device="cpu", resume=True)
+    assert run_folder.load(out).description["seed"] == 1
+    assert not (out / "split.csv").exists()
