@@ -132,13 +132,18 @@ def _by_itk(path: Path, kind: str) -> Header:
     return Header(shape, _FLIP @ lps, lambda: itk.GetArrayFromImage(reader.Execute()).T)
 
 
+def _numberless(name: str) -> str:
+    return re.sub(r"\d+", "0", name)
+
+
 def _series(folder: Path) -> Header:
     reader = _itk().ImageSeriesReader
     if (count := len(reader.GetGDCMSeriesIDs(str(folder)))) > 1:
         raise Unusable(f"holds {count} DICOM series, but a scan is one: put each series in its own folder")
     names = [Path(name).name for name in reader.GetGDCMSeriesFileNames(str(folder))]  # in order of position
     for file in sorted(set(folder.iterdir()) - {folder / name for name in names}):
-        if is_dicom(file):
+        # A file cut off before its marker is known only by a name like the slices'.
+        if is_dicom(file) or (file.is_file() and _numberless(file.name) in set(map(_numberless, names))):
             raise Unusable(f"its file {file.name} is truncated, damaged or no image: replace or remove it")
     if not names:
         raise Unusable("is a folder with no DICOM series directly in it: give a scan's file or series folder")

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from .errors import PipelineError
 
 _SEPARATORS = (",", ";", "\t")
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # what spreadsheets write; among all, a short file is misjudged
+# Tried in order, unless there is a byte-order mark. Statistical guessers misjudge short sheets.
+_ENCODINGS = ["utf-8", "windows-1252"]
 _SUBJECT = re.compile(r"(subject|participant|patient)[ _-]?(id)?")
 _FORMULA = re.compile(r"[\t\r\n]|\s*(?![+-]\d+(\.\d+)?\Z)[=+@-]")
 _QUOTED = ";\t\r\n"
@@ -35,13 +36,13 @@ def column_name(text: str) -> str:
 
 def read(path: str | Path, label: str | None = None) -> list[Row]:
     """The rows under the first one with a `path` cell. The scans themselves are not opened."""
-    import charset_normalizer
+    from bs4 import UnicodeDammit
 
     path = Path(path).expanduser().absolute()
     if not path.is_file():
         raise PipelineError(f"{path} is not a file: give a CSV with a `path` column")
-    text = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, threshold=1.0).best()
-    lines = StringIO(str(text or ""), newline="").readlines()
+    text = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup
+    lines = StringIO(text, newline="").readlines()
     start, separator, header = _header(path, lines)
     subjects = sorted(
         (name for name in header if _SUBJECT.fullmatch(name)), key=lambda name: name != "subject"

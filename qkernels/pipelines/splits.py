@@ -30,7 +30,8 @@ def split(rows: Sequence[Row], seed: int = 0) -> dict[str, list[Row]]:
     if faults := [*_cell_faults(rows, given), *_leaks(rows, images, given)]:
         whole = [row for row in rows if not row.fault]
         faults += preparation.faults([row.path for row in whole], scans.read, [row.place for row in whole])
-        raise preparation.refusal(faults)
+        order = {row.place: n for n, row in enumerate(rows)}
+        raise preparation.refusal(sorted(faults, key=lambda fault: order.get(fault.partition(": ")[0], 0)))
     sides = dict(enumerate(given))
     if "val" not in given:
         free = [n for n, side in sides.items() if side != "test"]
