@@ -9,11 +9,6 @@ namespace qk {
 namespace {
 
 template <class F>
-Axes each_axis(F f) {
-  return {f(0), f(1), f(2), f(3)};
-}
-
-template <class F>
 void for_each_position(const Axes& extent, F f) {
   for (Index n = 0; n < extent[0]; ++n)
     for (Index d = 0; d < extent[1]; ++d)
@@ -21,8 +16,6 @@ void for_each_position(const Axes& extent, F f) {
         for (Index w = 0; w < extent[3]; ++w) f(Axes{n, d, h, w});
 }
 
-Axes dense_pitch(const Axes& e) { return {e[1] * e[2] * e[3], e[2] * e[3], e[3], 1}; }
-Index dot(const Axes& a, const Axes& b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]; }
 Axes times(const Axes& a, const Axes& b) {
   return each_axis([&](int i) { return a[i] * b[i]; });
 }
@@ -55,6 +48,10 @@ Axes source_extent(const Convolution& c, const Axes& results) {
 
 void Window::place(const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
                    const Axes& pitch) {
+  this->origin = origin, this->extent = extent, this->pitch = pitch;
+  first = each_axis([&](int i) { return std::max<Index>(origin[i], 0); });
+  last = each_axis([&](int i) { return std::min(origin[i] + extent[i], size[i]) - 1; });
+
   // Walk in the order of memory, whatever the order of the axes.
   std::array<int, 4> order{0, 1, 2, 3};
   const auto is_flat = [&](int i) { return (size[i] == 1) + (size[i] == 1 || strides[i] == 0); };
@@ -113,7 +110,8 @@ Box::Box(const Convolution& conv, const Tiling& tiling, Index lanes, bool gradie
     const Axes gaps = each_axis([&](int i) { return std::abs(conv.step[i]) * source_pitch[i]; });
     list_grid(reach_, conv.kernel, gaps, {});
     // Where there is room, the tiles start one pixel early, so that both ends have points to drop.
-    for (int i : {2, 3}) lead_[i] = tiling_.box[i] >= conv.result_size[i] + 2 && conv.result_size[i] > TILE;
+    for (int i : {2, 3})
+      lead_[i] = !tiling.aligned && tiling.box[i] >= conv.result_size[i] + 2 && conv.result_size[i] > TILE;
   }
   const Axes results = ceil_div(tiling_.box, unit_), items = source_extent(items_, results);
   source_item_pitch_ = dense_pitch(items), source_items = volume(items) | 1;
@@ -246,6 +244,11 @@ void Box::locate(Index index, const Axes& source_strides, Window& window) const 
   window.place(c.source_size, source_strides, from, source_extent(c, whole), source_pitch);
 }
 
+void Box::locate_results(Index index, const Axes& result_strides, Window& window) const {
+  const Axes origin = origin_of(index);
+  window.place(conv_.result_size, result_strides, origin, round_up(extent_at(origin), unit_), result_pitch);
+}
+
 void Box::move_to(Index index, const Axes& source_strides, const Axes& result_strides) {
   const Axes origin = origin_of(index), extent = extent_at(origin);
   Spans spans;
@@ -257,7 +260,7 @@ void Box::move_to(Index index, const Axes& source_strides, const Axes& result_st
   }
   locate(index, source_strides, source);
   if (tiling_.trim) source.outside.clear();
-  result.place(conv_.result_size, result_strides, origin, round_up(extent, unit_), result_pitch);
+  locate_results(index, result_strides, result);
 }
 
 const std::vector<std::int32_t>& Box::silent_results(const std::vector<std::int32_t>& zeros) {

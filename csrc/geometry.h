@@ -22,6 +22,19 @@ struct Window {
   std::vector<std::int32_t> inside;   // the slots of the runs' pixels, in order
   std::vector<std::int32_t> outside;  // the slots of the padding
 
+  Axes origin{}, extent{}, pitch{};
+  Axes first{}, last{};  // the corners of what is inside
+
+  // Calls f(first pixel, count, its slot) for each row that is inside.
+  template <class F>
+  void for_each_row(F f) const {
+    const Index count = last[3] - first[3] + 1, corner = dot(origin, pitch);
+    if (count > 0)
+      for (Axes at = first; at[0] <= last[0]; ++at[0])
+        for (at[1] = first[1]; at[1] <= last[1]; ++at[1])
+          for (at[2] = first[2]; at[2] <= last[2]; ++at[2]) f(at, count, dot(at, pitch) - corner);
+  }
+
   void place(const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
              const Axes& pitch);
   void cover(const Axes& size, const Axes& strides);
@@ -41,6 +54,7 @@ class Box {
   static Index count(const Convolution& conv, const Tiling& tiling);
   // Only where a box's sources lie.
   void locate(Index index, const Axes& source_strides, Window& window) const;
+  void locate_results(Index index, const Axes& result_strides, Window& window) const;
   void move_to(Index index, const Axes& source_strides, const Axes& result_strides);
 
   // Winograd only: the result slots that read nothing but padding and the source slots in `zeros`.

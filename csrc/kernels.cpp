@@ -1,4 +1,4 @@
-// The two passes, as loops over boxes and chunks. This file is compiled once for each instruction set,
+// The passes, as loops over boxes and chunks. This file is compiled once for each instruction set,
 // into the namespace QK_SET.
 #include "threads.h"
 #include "workspace.h"
@@ -18,9 +18,14 @@ void convolve(const Pass<PARTS>& p, Bias bias) {
   if (bias.data)
     p.for_each_channel([&](Index v, Index lane, Index i) { biases[v][lane] = bias.data[i * bias.stride]; });
 
+  const Pointwise& tail = p.result.pointwise();
+  Statistics moments(tail, p.boxes);
+
   in_parallel(t.threads, t.splits * per_split, [&](Jobs& jobs) {
     Scratch scratch;
-    Workspace<PARTS> work(p, scratch, false);
+    std::optional<Epilogue<PARTS>> epilogue;
+    if (tail.exists()) epilogue.emplace(p.result, t, moments, scratch);
+    Workspace<PARTS> work(p, scratch, false, epilogue ? &*epilogue : nullptr);
     const FilterPacker<PARTS> packer(p, scratch);
     // If a thread can expect only one box, each chunk's weights take the last one's place in the cache.
     const bool keep = p.boxes > 1 && t.splits * per_split > t.threads;
@@ -45,6 +50,10 @@ void convolve(const Pass<PARTS>& p, Bias bias) {
       packed_split[group] = split;
     }
     finish_streaming();
+  });
+  moments.write([count = double(volume(p.conv.result_size))](double sum, double squares) {
+    const double mean = sum / count, variance = squares / count - mean * mean;
+    return std::pair(mean, variance < 0 ? 0 : variance);
   });
 }
 
@@ -147,9 +156,55 @@ void by_parts(const Convolution& c, const Tiling& t, Tensor source, Tensor weigh
   QUATERNION({c, t, source, weight, result}, bias);
 }
 
+// Calls f(epilogue, group, vectors) for a few vectors of each box of results.
+template <class F>
+void without_convolving(const Convolution& c, const Tiling& t, Tensor tensor, F f) {
+  const auto run = [&](auto parts) {
+    constexpr int PARTS = decltype(parts)::value;
+    const Operand<PARTS> result(tensor, c.result_size, c.groups, c.results);
+    const Index boxes = Box::count(c, t), batches = ceil_div(result.vectors(), PARTS),
+                per_box = c.groups * batches;
+    const Box box(c, t, LANES, false);
+    Statistics sums(result.pointwise(), boxes);
+    in_parallel(t.threads, boxes * per_box, [&](Jobs& jobs) {
+      Scratch scratch;
+      Epilogue<PARTS> epilogue(result, t, sums, scratch);
+      Window window;
+      for (Index placed = -1; const auto job = jobs.next();) {
+        if (placed != *job / per_box) {
+          box.locate_results(placed = *job / per_box, result.strides(), window);
+          epilogue.move_to(placed, window);
+        }
+        const Index first = *job % batches * PARTS;
+        f(epilogue, *job % per_box / batches, Range{first, std::min(first + PARTS, result.vectors())});
+      }
+      finish_streaming();
+    });
+    sums.write([](double first, double second) { return std::pair(first, second); });
+  };
+  c.parts() == 1 ? run(std::integral_constant<int, 1>{}) : run(std::integral_constant<int, 4>{});
+}
+
+void finish(const Convolution& c, const Tiling& t, Tensor result) {
+  without_convolving(c, t, result, [](auto& epilogue, Index group, Range v) { epilogue.finish(group, v); });
+}
+
+void pack(const Convolution& c, const Tiling& t, Tensor from, Tensor to) {
+  without_convolving(c, t, to, [&](auto& epilogue, Index group, Range v) { epilogue.copy(from, group, v); });
+}
+
+void gradient_sums(const Convolution& c, const Tiling& t, Tensor gradient) {
+  without_convolving(c, t, gradient,
+                     [](auto& epilogue, Index group, Range v) { epilogue.sum_gradient(group, v); });
+}
+
 }  // namespace
 
-extern const Kernels kernels{LANES, by_parts<convolve<1>, convolve<4>>,
-                             by_parts<weight_gradient<1>, weight_gradient<4>>};
+extern const Kernels kernels{LANES,
+                             by_parts<convolve<1>, convolve<4>>,
+                             by_parts<weight_gradient<1>, weight_gradient<4>>,
+                             finish,
+                             pack,
+                             gradient_sums};
 
 }  // namespace qk::QK_SET

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <string>
+#include <tuple>
 
 #include "memory.h"
 #include "problem.h"
@@ -50,6 +51,22 @@ Axes pixel_strides(Index first, const Strides& strides) {
   return pixel;
 }
 
+using Image = std::tuple<Address, Strides, bool /* packed */, const Tail*>;
+
+Tail make_tail(float slope, float gain, std::uint32_t threshold, Axes pool, Address table, Index table_rows,
+               Address keys, Address values, Address signs, Address statistics) {
+  return {slope,
+          gain,
+          threshold,
+          pool,
+          floats(table),
+          table_rows,
+          reinterpret_cast<std::uint32_t*>(keys),
+          floats(values),
+          reinterpret_cast<std::uint16_t*>(signs),
+          floats(statistics)};
+}
+
 // One pass, planned.
 struct Call {
   Kernels kernels;
@@ -57,8 +74,11 @@ struct Call {
   Tiling tiling;
   bool adjoint;  // the weight's first axis has the source's channels, not the result's
 
-  Tensor image(Address data, const Strides& s, Index channels) const {
-    return {floats(data), conv.groups * channels * s[1], channels * s[1], s[1], pixel_strides(s[0], s)};
+  Tensor image(const Image& image, Index channels) const {
+    const auto& [data, s, packed, tail] = image;
+    return {floats(data), conv.groups * channels * s[1], channels * s[1],
+            s[1],         pixel_strides(s[0], s),        packed,
+            tail};
   }
 
   Tensor filter(Address data, const Strides& s) const {
@@ -66,15 +86,42 @@ struct Call {
     return {floats(data), conv.groups * group, group, s[adjoint], pixel_strides(s[!adjoint], s)};
   }
 
-  template <bool GRADIENT>
-  void run(Address source, const Strides& source_strides, Address weight, const Strides& weight_strides,
-           Address bias, Index bias_stride, Address result, const Strides& result_strides) const {
-    const Index written =
-        volume(GRADIENT ? conv.filter() : conv.result_size) * conv.parts() * conv.groups * conv.results;
-    advise_huge_pages(floats(GRADIENT ? weight : result), written * sizeof(float));
-    (GRADIENT ? kernels.weight_gradient : kernels.convolve)(
-        conv, tiling, image(source, source_strides, conv.source_channels()), filter(weight, weight_strides),
-        {floats(bias), bias_stride}, image(result, result_strides, conv.results));
+  // A result that is about to be written. It is dense.
+  Tensor fresh(const Image& result) const {
+    const Tensor t = image(result, conv.results);
+    advise_huge_pages(t.data, t.data ? conv.result_size[0] * t.pixel[0] * sizeof(float) : 0);
+    return t;
+  }
+
+  Index channels() const { return conv.parts() * conv.groups * conv.results; }
+
+  void convolve(const Image& source, Address weight, const Strides& weight_strides, Address bias,
+                Index bias_stride, const Image& result) const {
+    const Tensor to = fresh(result);
+    if (to.tail && to.tail->values) {
+      const Index vectors = conv.groups * ceil_div(conv.parts() * conv.results, kernels.lanes);
+      advise_huge_pages(to.tail->values, volume(conv.result_size) * vectors * kernels.lanes * sizeof(float));
+    }
+    kernels.convolve(conv, tiling, image(source, conv.source_channels()), filter(weight, weight_strides),
+                     {floats(bias), bias_stride}, to);
+  }
+
+  void weight_gradient(const Image& source, Address weight, const Strides& weight_strides, Address bias,
+                       Index bias_stride, const Image& result) const {
+    advise_huge_pages(floats(weight), volume(conv.filter()) * channels() * sizeof(float));
+    kernels.weight_gradient(conv, tiling, image(source, conv.source_channels()),
+                            filter(weight, weight_strides), {floats(bias), bias_stride},
+                            image(result, conv.results));
+  }
+
+  void finish(const Image& result) const { kernels.finish(conv, tiling, fresh(result)); }
+
+  void pack(const Image& from, const Image& to) const {
+    kernels.pack(conv, tiling, image(from, conv.results), fresh(to));
+  }
+
+  void gradient_sums(const Image& gradient) const {
+    kernels.gradient_sums(conv, tiling, image(gradient, conv.results));
   }
 };
 
@@ -87,11 +134,16 @@ PYBIND11_MODULE(_qkernels_cpu, m) {
   py::class_<Kernels>(m, "Kernels").def_readonly("lanes", &Kernels::lanes);
   py::class_<Convolution>(m, "Convolution")
       .def(py::init<Mix, Mix, Mix, Index, Index, Index, bool, Axes, Axes, Axes, Axes, Axes, Axes, Axes>());
-  py::class_<Tiling>(m, "Tiling").def(py::init<bool, bool, Axes, Index, Index, Index, bool, bool, int>());
+  py::class_<Tiling>(m, "Tiling")
+      .def(py::init<bool, bool, bool, Axes, Index, Index, Index, bool, bool, int>());
+  py::class_<Tail>(m, "Tail").def(py::init(&make_tail));
   py::class_<Call>(m, "Call")
       .def(py::init<Kernels, Convolution, Tiling, bool>())
-      .def("convolve", &Call::run<false>, Unlocked())
-      .def("weight_gradient", &Call::run<true>, Unlocked());
+      .def("convolve", &Call::convolve, Unlocked())
+      .def("weight_gradient", &Call::weight_gradient, Unlocked())
+      .def("finish", &Call::finish, Unlocked())
+      .def("pack", &Call::pack, Unlocked())
+      .def("gradient_sums", &Call::gradient_sums, Unlocked());
   m.def("instruction_sets", &instruction_sets);
   m.def("use_openmp", &use_openmp);
   m.def("take_scratch_peak", &take_scratch_peak);

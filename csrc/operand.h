@@ -6,6 +6,7 @@
 #include "geometry.h"
 #include "mix.h"
 #include "planes.h"
+#include "pointwise.h"
 #include "prefetch.h"
 
 namespace qk::QK_SET {
@@ -15,8 +16,8 @@ class Operand {
  public:
   static constexpr int WIDTH = LANES / PARTS;  // channels in a vector
 
-  Operand(const Tensor& tensor, Index channels, const Mixer& mixer)
-      : t_(tensor), channels_(channels), mixer_(mixer) {
+  Operand(const Tensor& tensor, const Axes& size, Index groups, Index channels, const Mixer& mixer = {})
+      : t_(tensor), channels_(channels), mixer_(mixer), pointwise_(tensor, size, PARTS, groups, channels) {
     if (is_one_load())
       for (int lane = 0; lane < LANES; ++lane) {
         order_[lane] = lane < PARTS * channels ? lane % PARTS * channels + lane / PARTS : lane;
@@ -25,6 +26,8 @@ class Operand {
   }
 
   const Axes& strides() const { return t_.pixel; }
+  const Mixer& mixer() const { return mixer_; }
+  const Pointwise& pointwise() const { return pointwise_; }
   Index vectors() const { return ceil_div(channels_, WIDTH); }
 
   // How many vectors come out of the same loads.
@@ -38,6 +41,7 @@ class Operand {
           for (const auto slot : window.outside) to.at(v, s)[slot] = Vec{};
       for_each_batch(window, group, vectors, [&](Index v, float* data, int channels) {
         Vec unused[PARTS]{}, *sum = sums ? sums + v : unused;
+        if (t_.packed) return gather_packed(window, number(group, vectors.begin + v), to.from(v), mix, sum);
         if (along_channels(window)) return gather_channels(window, data, channels, to.from(v), mix, sum);
         gather_pixels(window, data, channels, to.from(v), mix, sum);
       });
@@ -47,10 +51,18 @@ class Operand {
   // The reverse, adding `bias` after the mix.
   void scatter(const Window& window, Index group, Range vectors, Planes from, const Vec* bias = nullptr,
                bool stream = false) const {
-    mixer_.visit<PARTS>([&](const auto& mix) {
+    scatter(window, group, vectors, from, mixer_, bias, stream);
+  }
+
+  void scatter(const Window& window, Index group, Range vectors, Planes from, const Mixer& mixer,
+               const Vec* bias, bool stream) const {
+    mixer.visit<PARTS>([&](const auto& mix) {
       for_each_batch(window, group, vectors, [&](Index v, float* data, int channels) {
         Vec added[PARTS]{};
         if (bias) std::copy_n(bias + v, ceil_div(channels, WIDTH), added);
+        if (t_.packed)
+          return scatter_packed(window, number(group, vectors.begin + v), from.from(v), mix, added[0],
+                                stream);
         if (along_channels(window)) return scatter_channels(window, data, channels, from.from(v), mix, added);
         scatter_pixels(window, data, channels, from.from(v), mix, added[0], stream);
       });
@@ -58,7 +70,10 @@ class Operand {
   }
 
   void prefetch(const Window& window, Index group, Range vectors, Prefetcher& ahead) const {
-    if (along_channels(window)) {
+    if (t_.packed) {
+      for (Index v = vectors.begin; v < vectors.end; ++v)
+        pointwise_.prefetch(window, number(group, v), ahead);
+    } else if (along_channels(window)) {
       if (group == 0 && vectors.begin == 0 && window.step <= PARTS * t_.part)
         for (const Window::Run run : window.runs) ahead.add(t_.data + run.offset, run.count * window.step);
     } else if (window.step <= 2) {
@@ -70,6 +85,8 @@ class Operand {
     }
   }
 
+  Index number(Index group, Index v) const { return group * vectors() + v; }
+
  private:
   bool along_channels(const Window& window) const { return t_.channel == 1 && window.step != 1; }
   // Along channels, all parts of a narrow pixel lie in one vector's reach.
@@ -79,7 +96,7 @@ class Operand {
   void for_each_batch(const Window& window, Index group, Range vectors, F f) const {
     const Index end = std::min(channels_, vectors.end * WIDTH), count = batch(window);
     for (Index v = vectors.begin; v < vectors.end; v += count)
-      f(v - vectors.begin, t_.data + group * t_.group + v * WIDTH * t_.channel,
+      f(v - vectors.begin, t_.packed ? nullptr : t_.data + group * t_.group + v * WIDTH * t_.channel,
         std::min(count * WIDTH, end - v * WIDTH));
   }
 
@@ -215,9 +232,34 @@ class Operand {
     });
   }
 
+  template <class M>
+  __attribute__((noinline)) void gather_packed(const Window& window, Index v, Planes to, const M mix,
+                                               Vec* sums) const {
+    Vec total{};
+    window.for_each_row([&](const Axes& at, Index count, Index slot) QK_LAMBDA {
+      Vec sum{};
+      pointwise_.read(v, at, count, [&](Index i, Vec value) QK_LAMBDA {
+        sum += value, mix.spread(value, to.data + slot + i, to.sheet);
+      });
+      total += sum;
+    });
+    *sums += total;
+  }
+
+  template <class M>
+  __attribute__((noinline)) void scatter_packed(const Window& window, Index v, Planes from, const M mix,
+                                                Vec bias, bool stream) const {
+    window.for_each_row([&](const Axes& at, Index count, Index slot) QK_LAMBDA {
+      float* const row = t_.data + v * t_.channel + dot(at, t_.pixel);
+      for (Index i = 0; i < count; ++i)
+        store(row + i * LANES, mix.collect(from.data + slot + i, from.sheet) + bias, LANES, stream);
+    });
+  }
+
   const Tensor t_;
   const Index channels_;
   const Mixer mixer_;
+  const Pointwise pointwise_;
   Bits order_{}, inverse_{};  // between one load and a plane's vector
 };
 

@@ -2,6 +2,8 @@
 // odd widths waste little. A plane holds one such vector for each pixel, tile or tap.
 #pragma once
 
+#include <algorithm>
+
 #include "simd.h"
 
 namespace qk::QK_SET {
@@ -13,6 +15,22 @@ struct Planes {
   Vec* at(Index v, Index s = 0, Index p = 0) const { return data + v * vector + s * sheet + p * point; }
   Planes from(Index v) const { return {at(v), vector, sheet, point}; }
 };
+
+// Calls f(vector, lane, its number among all channels) for each channel. Vectors count through all groups.
+template <class F>
+void for_each_channel(Index parts, Index groups, Index channels, F f) {
+  const Index width = LANES / parts, vectors = ceil_div(channels, width);
+  for (Index part = 0, index = 0; part < parts; ++part)
+    for (Index group = 0; group < groups; ++group)
+      for (Index c = 0; c < channels; ++c) f(group * vectors + c / width, c % width * parts + part, index++);
+}
+
+// Calls f(first vector, counted from the range's start; vectors) for `batch` vectors at a time.
+template <class F>
+void in_batches(Range vectors, Index batch, F f) {
+  for (Index v = vectors.begin; v < vectors.end; v += batch)
+    f(v - vectors.begin, Range{v, std::min(v + batch, vectors.end)});
+}
 
 // Images keep together what one matrix product reads.
 inline Planes image_planes(Scratch& scratch, Index vectors, Index sheets, Index points, Index items) {

@@ -14,6 +14,15 @@ using Mix = std::vector<std::vector<float>>;  // (rank, parts)
 constexpr Index ceil_div(Index n, Index d) { return n >= 0 ? (n + d - 1) / d : n / d; }
 constexpr Index floor_div(Index n, Index d) { return -ceil_div(-n, d); }
 constexpr Index volume(const Axes& a) { return a[0] * a[1] * a[2] * a[3]; }
+constexpr Index dot(const Axes& a, const Axes& b) {
+  return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+}
+constexpr Axes dense_pitch(const Axes& e) { return {e[1] * e[2] * e[3], e[2] * e[3], e[3], 1}; }
+
+template <class F>
+Axes each_axis(F f) {
+  return {f(0), f(1), f(2), f(3)};
+}
 
 struct Range {
   Index begin, end;
@@ -41,6 +50,7 @@ struct Convolution {
 
 struct Tiling {
   bool winograd;
+  bool aligned;   // boxes start at multiples of their size, as pooling needs
   bool trim;      // skip the taps that fall on padding; for the direct form with no `up`
   Axes box;       // result pixels that go through the cache together; whole tiles and whole strides
   Index chunks;   // pieces of a group's result channels that a box computes in turn
@@ -51,11 +61,32 @@ struct Tiling {
   int threads;
 };
 
-// Strides count floats. The channels are `parts` blocks of `groups` blocks.
+// The pointwise layers after a convolution, as qkernels/backends/blocks.py defines them. Pointers may be
+// null.
+struct Tail {
+  float slope;
+  float gain;               // of what dropout keeps, over the size of the pool's window
+  std::uint32_t threshold;  // of dropout's hash
+  Axes pool;                // powers of two
+  const float* table;       // an affine or slopes
+  Index table_rows;
+  const std::uint32_t* keys;
+  float* values;         // the activations, packed
+  std::uint16_t* signs;  // or only a bit for each lane that passed the activation
+  float* statistics;     // two rows, to be written
+};
+
+// Strides count floats. The channels are `parts` blocks of `groups` blocks. A packed tensor has the planes'
+// own layout, (batch, vectors, pixels, lanes), and `channel` leads from one vector to the next.
+//
+// A tail is applied on the way. Writing runs it forwards. Reading runs it backwards if it has activations,
+// and otherwise applies only its affine.
 struct Tensor {
   float* data;
   Index part, group, channel;
   Axes pixel;
+  bool packed = false;
+  const Tail* tail = nullptr;
 };
 
 // Null for none. It has one value per result channel, in the same order.
@@ -70,6 +101,10 @@ struct Kernels {
   void (*convolve)(const Convolution&, const Tiling&, Tensor source, Tensor weight, Bias, Tensor result);
   void (*weight_gradient)(const Convolution&, const Tiling&, Tensor source, Tensor weight, Bias,
                           Tensor result);
+  // These have the geometry of a convolution's result, but do not convolve.
+  void (*finish)(const Convolution&, const Tiling&, Tensor result);
+  void (*pack)(const Convolution&, const Tiling&, Tensor from, Tensor to);
+  void (*gradient_sums)(const Convolution&, const Tiling&, Tensor gradient);
 };
 
 }  // namespace qk

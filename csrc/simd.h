@@ -29,6 +29,7 @@ constexpr int LANES = 4, REGISTERS = 15;  // with no fused multiply-add, one mor
 
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Bits = std::int32_t __attribute__((vector_size(4 * LANES)));
+using Unsigned = std::uint32_t __attribute__((vector_size(4 * LANES)));
 typedef float LooseVec __attribute__((vector_size(4 * LANES), aligned(4)));  // clang ignores this in `using`
 
 // Calls f(0) … f(N - 1) with constants, so that arrays of vectors stay in registers.
@@ -75,6 +76,43 @@ QK_INLINE bool is_zero(Vec v) {
   return !(set[0] | set[1] | set[2] | set[3]);
 #endif
 }
+
+// A comparison's result as a bit for each lane, and back.
+QK_INLINE unsigned to_flags(Bits set) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(set), __m512i(set));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Vec(set));
+#else
+  return (set[0] & 1) | (set[1] & 2) | (set[2] & 4) | (set[3] & 8);
+#endif
+}
+template <int... I>
+QK_INLINE Bits from_flags(int flags, std::integer_sequence<int, I...>) {
+  return (Bits{1 << I...} & flags) != 0;
+}
+QK_INLINE Bits from_flags(int flags) { return from_flags(flags, std::make_integer_sequence<int, LANES>{}); }
+
+// A vector's lanes in float64.
+struct Wide {
+  using Half = double __attribute__((vector_size(4 * LANES)));
+  Half low{}, high{};
+
+  Wide() = default;
+  QK_INLINE explicit Wide(Vec v) {
+#if defined(__AVX512F__)
+    low = _mm512_maskz_cvtps_pd(0xff, __m256(_mm512_maskz_extractf64x4_pd(0xf, __m512d(v), 0)));
+    high = _mm512_maskz_cvtps_pd(0xff, __m256(_mm512_maskz_extractf64x4_pd(0xf, __m512d(v), 1)));
+#elif defined(__AVX2__)
+    low = _mm256_cvtps_pd(_mm256_castps256_ps128(v)), high = _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1));
+#else
+    low = Half{v[0], v[1]}, high = Half{v[2], v[3]};
+#endif
+  }
+  QK_INLINE void add(const Wide& a) { low += a.low, high += a.high; }
+  QK_INLINE void add(const Wide& a, const Wide& b) { low += a.low * b.low, high += a.high * b.high; }
+  double operator[](int lane) const { return lane < LANES / 2 ? low[lane] : high[lane - LANES / 2]; }
+};
 
 // Loads and stores of the first `count` lanes. AddressSanitizer cannot see masked ones, so it gets copies.
 #if defined(__AVX512F__) && !defined(QK_SANITIZED)

@@ -2,6 +2,7 @@
 // the gathered pixels as they are. Winograd's transforms them first, a few planes at a time.
 #pragma once
 
+#include "epilogue.h"
 #include "multiply.h"
 #include "operand.h"
 #include "winograd.h"
@@ -15,9 +16,10 @@ struct Pass {
       : conv(c),
         tiling(t),
         mix_points(t.winograd && c.sheets() > 1),
-        source(source, c.source_channels(), mix_points ? Mixer() : Mixer(c.source_mix)),
-        weight(weight, c.results, Mixer(c.weight_mix)),
-        result(result, c.results, mix_points ? Mixer() : Mixer(c.result_mix)),
+        source(source, c.source_size, c.groups, c.source_channels(),
+               mix_points ? Mixer() : Mixer(c.source_mix)),
+        weight(weight, c.filter(), c.groups, c.results, Mixer(c.weight_mix)),
+        result(result, c.result_size, c.groups, c.results, mix_points ? Mixer() : Mixer(c.result_mix)),
         source_points(mix_points ? Mixer(c.source_mix) : Mixer()),
         result_points(mix_points ? Mixer(c.result_mix) : Mixer()),
         sheets(c.sheets()),
@@ -35,14 +37,9 @@ struct Pass {
   Range vectors_of(Range chunks) const { return {chunk(chunks.begin).begin, chunk(chunks.end - 1).end}; }
   Range split(Index i) const { return Range{0, tiling.chunks}.piece(i, tiling.splits); }
 
-  // Calls f(vector, lane, index in the bias) for each result channel. Vectors count through all groups.
   template <class F>
   void for_each_channel(F f) const {
-    constexpr int WIDTH = LANES / PARTS;
-    for (Index part = 0, index = 0; part < PARTS; ++part)
-      for (Index group = 0; group < conv.groups; ++group)
-        for (Index c = 0; c < conv.results; ++c)
-          f(group * vectors + c / WIDTH, c % WIDTH * PARTS + part, index++);
+    QK_SET::for_each_channel(PARTS, conv.groups, conv.results, f);
   }
 
   const Convolution& conv;
@@ -57,13 +54,6 @@ struct Pass {
 
 inline winograd::Square points_of(const Planes& planes, Index v, Index sheet = 0, Index item = 0) {
   return {planes.at(v, sheet) + item, PATCH * planes.point, planes.point, planes.sheet};
-}
-
-// Calls f(first vector, counted from the range's start; vectors) for `batch` vectors at a time.
-template <class F>
-void in_batches(Range vectors, Index batch, F f) {
-  for (Index v = vectors.begin; v < vectors.end; v += batch)
-    f(v - vectors.begin, Range{v, std::min(v + batch, vectors.end)});
 }
 
 // Mixes and transforms weights.
@@ -96,9 +86,10 @@ class FilterPacker {
 template <int PARTS>
 class Workspace {
  public:
-  Workspace(const Pass<PARTS>& pass, Scratch& scratch, bool gradient)
+  Workspace(const Pass<PARTS>& pass, Scratch& scratch, bool gradient, Epilogue<PARTS>* epilogue = nullptr)
       : p_(pass),
         gradient_(gradient),
+        epilogue_(epilogue),
         box_(pass.conv, pass.tiling, LANES, gradient),
         sources_(image_planes(scratch, p_.source.vectors(), p_.sheets, p_.points, box_.source_items)),
         results_(image_planes(scratch, p_.chunk_vectors, p_.sheets, p_.points, box_.result_items)) {
@@ -107,13 +98,18 @@ class Workspace {
   }
 
   void move_to(Index box, Index group) {
-    if (box != box_index_) box_.move_to(box_index_ = box, p_.source.strides(), p_.result.strides());
+    if (box != box_index_) {
+      box_.move_to(box_index_ = box, p_.source.strides(), p_.result.strides());
+      if (epilogue_) epilogue_->move_to(box, box_.result);
+    }
     group_ = group;
     ahead_.clear();
   }
 
   // These name what to prefetch, in the order of its use.
-  void expect_results(Range vectors) { p_.result.prefetch(box_.result, group_, vectors, ahead_); }
+  void expect_results(Range vectors) {
+    if (!epilogue_) p_.result.prefetch(box_.result, group_, vectors, ahead_);
+  }
 
   void expect_sources(Index box, Index group) {
     box_.locate(box, p_.source.strides(), next_);
@@ -151,16 +147,21 @@ class Workspace {
   }
 
   void store_results(Range vectors, const Vec* bias) {
-    if (!p_.tiling.winograd)
-      return p_.result.scatter(box_.result, group_, vectors, results_, bias, p_.tiling.stream);
-    in_batches(vectors, p_.result.batch(box_.result), [&](Index first, Range batch) {
-      for_each_plane(batch, [&](Index v, Vec* pixels) {
-        from_points(points_of(results_, first + v), pixels);
-        // Rounding leaks from a tile's other pixels into a zero background. A product keeps a weight's NaN.
-        for (const auto slot : *silent_) pixels[slot] *= 0;
-      });
-      p_.result.scatter(box_.result, group_, batch, pixels_, bias ? bias + first : nullptr, p_.tiling.stream);
-    });
+    const auto store = [&](Range some, Planes from, const Vec* added) {
+      if (epilogue_) return epilogue_->store(group_, some, from, p_.result.mixer(), added);
+      p_.result.scatter(box_.result, group_, some, from, added, p_.tiling.stream);
+    };
+    if (!p_.tiling.winograd) return store(vectors, results_, bias);
+    in_batches(vectors, epilogue_ ? epilogue_->batch() : p_.result.batch(box_.result),
+               [&](Index first, Range batch) {
+                 for_each_plane(batch, [&](Index v, Vec* pixels) {
+                   from_points(points_of(results_, first + v), pixels);
+                   // Rounding leaks from a tile's other pixels into a zero background. A product keeps a
+                   // weight's NaN.
+                   for (const auto slot : *silent_) pixels[slot] *= 0;
+                 });
+                 store(batch, pixels_, bias + first);
+               });
   }
 
   // Reads the gradient of the results, and adds up each channel in `sums`.
@@ -222,6 +223,7 @@ class Workspace {
   static constexpr int TRANSFORM_CYCLES = 80;
   const Pass<PARTS>& p_;
   const bool gradient_;  // of the weight
+  Epilogue<PARTS>* const epilogue_;
   Prefetcher ahead_;
   Window next_;
   Box box_;

@@ -23,10 +23,11 @@ class Layers(NamedTuple):
     norm: Callable[[int], nn.Module]
     pool: nn.Module
     linear: Callable[[int, int], nn.Module]
+    sequence: type[nn.Sequential] = nn.Sequential  # holds the blocks
 
 
-def _named(**modules: nn.Module) -> nn.Sequential:
-    return nn.Sequential(OrderedDict(modules))
+def _named(kind: type[nn.Sequential], **modules: nn.Module) -> nn.Sequential:
+    return kind(OrderedDict(modules))
 
 
 class Classifier(nn.Module):
@@ -54,11 +55,12 @@ class Classifier(nn.Module):
 
         def block(inputs: int, outputs: int) -> nn.Module:
             conv, norm = layers.conv(inputs, outputs), layers.norm(outputs)
-            return _named(conv=conv, relu=nn.ReLU(inplace=True), norm=norm)
+            return _named(layers.sequence, conv=conv, relu=nn.ReLU(inplace=True), norm=norm)
 
         # These names are the keys of stored weights, so they must not change.
         self.stem = layers.stem
         self.features = _named(
+            layers.sequence,
             block1=block(layers.parts * layers.stem_channels, a),
             block2=block(a, b),
             dropout1=nn.Dropout(feature_dropout),
@@ -69,6 +71,7 @@ class Classifier(nn.Module):
             pool2=GlobalAverage(),
         )
         self.head = _named(
+            nn.Sequential,
             hidden=layers.linear(d, hidden),
             dropout=nn.Dropout(dropout),
             relu=nn.ReLU(),
@@ -86,4 +89,8 @@ class Classifier(nn.Module):
                 f"(N, 1, {self.size}, {self.size}, {self.size}): reshape it, or build the model with its size"
             )
         # A quaternion's real part is its first block.
-        return self.head(self.features(self.stem(volumes)))[:, : self.num_classes]
+        return self.head(self.embed(volumes))[:, : self.num_classes]
+
+    def embed(self, volumes: Tensor) -> Tensor:
+        """What the head gets, `(N, channels)`."""
+        return self.features(self.stem(volumes))

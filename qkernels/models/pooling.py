@@ -7,6 +7,8 @@ from torch import Tensor, nn
 class GlobalAverage(nn.Module):
     """`(N, C, *size)` to `(N, C)`. The gradient of `nn.AdaptiveAvgPool2d(1)` is always channels-first."""
 
+    is_global_average = True  # lets a FusedBlock begin the pooling
+
     def forward(self, x: Tensor) -> Tensor:
         if x.stride(1) == 1:
             return x.movedim(1, -1).flatten(1, -2).mean(1)

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
-from ..nn import QBatchNorm2d, QConv2d, QConverter, QLinear
+from ..nn import FusedBlock, QBatchNorm2d, QConv2d, QConverter, QLinear
+from ..nn.fused import run_fused
 from .classifier import Classifier, Layers
 
 
@@ -18,4 +19,9 @@ class QCNN(Classifier):
     @staticmethod
     def layers(size: int) -> Layers:
         conv = partial(QConv2d, kernel_size=3, padding=1)
-        return Layers(0.8, 4, QConverter(size), size, conv, QBatchNorm2d, nn.AvgPool2d(2), QLinear)
+        return Layers(
+            0.8, 4, QConverter(size), size, conv, QBatchNorm2d, nn.AvgPool2d(2), QLinear, FusedBlock
+        )
+
+    def embed(self, volumes: Tensor) -> Tensor:
+        return run_fused([self.stem, self.features], volumes)

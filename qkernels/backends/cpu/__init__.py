@@ -1,5 +1,6 @@
 """The "cpu" back end: the C++ kernels, for float32."""
 
+from functools import lru_cache
 from math import prod
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from ...problem import Problem
 from .. import stock
 from ..base import Plan
+from ..blocks import Block, BlockPlan
+from .blocks import KernelBlockPlan
 from .library import instruction_set, instruction_sets, unavailable, use_instruction_set
 from .passes import KernelPlan
 from .tiling import too_large
@@ -35,5 +38,8 @@ def plan(problem: Problem, forced: bool) -> Plan:
     return stock.DensePlan(problem) if not forced and _is_only_a_copy(problem) else KernelPlan(problem)
 
 
-def block_plan(block: object, forced: bool) -> None:
-    return None
+_block_plan = lru_cache(maxsize=1024)(KernelBlockPlan)
+
+
+def block_plan(block: Block, forced: bool) -> BlockPlan:
+    return _block_plan(block, instruction_set(), torch.get_num_threads())

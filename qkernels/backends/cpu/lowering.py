@@ -25,7 +25,7 @@ class Convolution(NamedTuple):
     step: Sizes
 
 
-def _axes(spatial: Sizes, batch: int = 1, missing: int = 1) -> Sizes:
+def axes(spatial: Sizes, batch: int = 1, missing: int = 1) -> Sizes:
     return (batch, *[missing] * (3 - len(spatial)), *spatial)
 
 
@@ -34,21 +34,21 @@ def skips(p: Problem) -> Sizes:
 
     A view takes that stride, so the pixels in between are never copied.
     """
-    axes = zip(p.stride, p.kernel, p.padding, strict=True)
-    return tuple(stride if (taps, pad) == (1, 0) else 1 for stride, taps, pad in axes)
+    windows = zip(p.stride, p.kernel, p.padding, strict=True)
+    return tuple(stride if (taps, pad) == (1, 0) else 1 for stride, taps, pad in windows)
 
 
 def lower(p: Problem, adjoint: bool) -> Convolution:
     """The input's gradient, or else the forward convolution, which also describes the weight's gradient."""
     product, sign = (p.product.adjoint, -1) if adjoint else (p.product, 1)
-    skipped = _axes(() if adjoint else skips(p))
-    input_size, output_size = (_axes(shape[2:], shape[0]) for shape in (p.input_shape, p.output_shape))
+    skipped = axes(() if adjoint else skips(p))
+    input_size, output_size = (axes(shape[2:], shape[0]) for shape in (p.input_shape, p.output_shape))
     input_size = tuple(-(-size // skip) for size, skip in zip(input_size, skipped, strict=True))
-    stride = tuple(step // skip for step, skip in zip(_axes(p.stride), skipped, strict=True))
+    stride = tuple(step // skip for step, skip in zip(axes(p.stride), skipped, strict=True))
 
     sources, results = (p.group_inputs, p.group_outputs)[::sign]
     source_size, result_size = (input_size, output_size)[::sign]
-    down, up = (stride, _axes(()))[::sign]
+    down, up = (stride, axes(()))[::sign]
     depthwise = p.groups > 1 and sources == results == 1
     return Convolution(
         product.input_mix,
@@ -60,9 +60,9 @@ def lower(p: Problem, adjoint: bool) -> Convolution:
         depthwise=depthwise,
         source_size=source_size,
         result_size=result_size,
-        kernel=_axes(p.kernel),
+        kernel=axes(p.kernel),
         down=down,
         up=up,
-        shift=tuple(-sign * pad for pad in _axes(p.padding, 0, 0)),
-        step=tuple(sign * gap for gap in _axes(p.dilation)),
+        shift=tuple(-sign * pad for pad in axes(p.padding, 0, 0)),
+        step=tuple(sign * gap for gap in axes(p.dilation)),
     )

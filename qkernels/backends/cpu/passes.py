@@ -1,72 +1,85 @@
 """Allocates each pass's results and hands the tensors' addresses to the kernels."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...problem import Problem
+from ...problem import Problem, Sizes
 from ..base import Plan
 from . import library
 from .lowering import lower, skips
-from .tiling import Planner, Tiling
+from .tiling import Layout, Planner
 
 
-def _run(kernel: Any, source: Tensor, weight: Tensor, bias: Tensor | None, result: Tensor) -> None:
-    kernel(
-        source.data_ptr(),
-        source.stride(),
-        weight.data_ptr(),
-        weight.stride(),
-        *((0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))),
-        result.data_ptr(),
-        result.stride(),
-    )
+class Planned(NamedTuple):
+    call: Any
+    form: str
+
+
+def plan_pass(problem: Problem, stage: str, layout: Layout, instruction_set: str, threads: int) -> Planned:
+    compiled, kernels = library.module(), library.instruction_sets()[instruction_set]
+    adjoint = stage == "input_grad"
+    conv = lower(problem, adjoint)
+    tiling = Planner(conv, stage == "weight_grad", layout, kernels.lanes, threads).best()
+    # A depthwise weight's first axis has the result's channels in either direction.
+    swapped = adjoint and not conv.depthwise
+    call = compiled.Call(kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), swapped)
+    return Planned(call, f"cpu {'winograd' if tiling.winograd else 'direct'} {instruction_set}")
+
+
+def sampled(x: Tensor, steps: Sizes) -> Tensor:
+    """The pixels that `lowering.skips` leaves."""
+    if max(steps, default=1) == 1:
+        return x
+    return x[:, :, *(slice(None, None, step) for step in steps)]
+
+
+def plain(tensor: Tensor) -> tuple[Any, ...]:
+    """An `Image` of csrc/module.cpp."""
+    return tensor.data_ptr(), tensor.stride(), False, None
+
+
+def run(
+    kernel: Any, source: tuple[Any, ...], weight: Tensor, bias: Tensor | None, result: tuple[Any, ...]
+) -> None:
+    bias_place = (0, 0) if bias is None else (bias.data_ptr(), bias.stride(0))
+    kernel(source, weight.data_ptr(), weight.stride(), *bias_place, result)
 
 
 class KernelPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._calls: dict[tuple[str, str, int], tuple[Any, Tiling]] = {}
+        self._calls: dict[tuple[str, str, int], Planned] = {}
         self._skips = skips(problem)
 
-    def _sampled(self, x: Tensor) -> Tensor:
-        if max(self._skips, default=1) == 1:
-            return x
-        return x[:, :, *(slice(None, None, step) for step in self._skips)]
-
-    def _planned(self, stage: str) -> tuple[Any, Tiling]:
+    def _planned(self, stage: str) -> Planned:
         """The instruction set and the thread count may change between calls."""
-        key = _, name, threads = stage, library.instruction_set(), torch.get_num_threads()
+        key = stage, library.instruction_set(), torch.get_num_threads()
         if key not in self._calls:
-            compiled, kernels = library.module(), library.instruction_sets()[name]
-            adjoint = stage == "input_grad"
-            conv = lower(self.problem, adjoint)
-            planner = Planner(
-                conv, stage == "weight_grad", self.problem.channels_last, kernels.lanes, threads
-            )
-            tiling = planner.best()
-            # A depthwise weight's first axis has the result's channels in either direction.
-            swapped = adjoint and not conv.depthwise
-            call = compiled.Call(kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), swapped)
-            self._calls[key] = call, tiling
+            self._calls[key] = plan_pass(self.problem, stage, Layout(self.problem.channels_last), *key[1:])
         return self._calls[key]
 
     def form(self, stage: str) -> str:
-        _, tiling = self._planned(stage)
-        return f"cpu {'winograd' if tiling.winograd else 'direct'} {library.instruction_set()}"
+        return self._planned(stage).form
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = self.problem.new_output()
-        _run(self._planned("forward")[0].convolve, self._sampled(x), weight, bias, y)
+        run(self._planned("forward").call.convolve, plain(sampled(x, self._skips)), weight, bias, plain(y))
         return y
 
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dx = self.problem.new_input()
-        _run(self._planned("input_grad")[0].convolve, dy, weight, bias, dx)
+        run(self._planned("input_grad").call.convolve, plain(dy), weight, bias, plain(dx))
         return dx
 
     def weight_grad(self, x: Tensor, dy: Tensor, with_bias: bool) -> tuple[Tensor, Tensor | None]:
         dw, db = self.problem.new_weight(), self.problem.new_bias() if with_bias else None
-        _run(self._planned("weight_grad")[0].weight_gradient, self._sampled(x), dw, db, dy)
+        run(
+            self._planned("weight_grad").call.weight_gradient,
+            plain(sampled(x, self._skips)),
+            dw,
+            db,
+            plain(dy),
+        )
         return dw, db

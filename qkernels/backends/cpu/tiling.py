@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import product as cartesian
-from math import prod
+from math import lcm, prod
 from typing import NamedTuple
 
 from ...problem import Problem, Sizes
@@ -17,6 +17,7 @@ MOST_PIXELS = 1 << 13
 WAKING_THREADS = 12_000
 PLACING_A_BOX = 1_500
 RUN, RUN_FROM_MEMORY = 250, 900  # starting on one vector's rows of pixels
+PACKED_RUN = 120
 TRANSFORM = 90  # of one vector of one tile
 
 
@@ -24,6 +25,7 @@ class Tiling(NamedTuple):
     """The fields of its namesake in csrc/problem.h."""
 
     winograd: bool
+    aligned: bool
     trim: bool
     box: Sizes
     chunks: int
@@ -80,14 +82,28 @@ class _Work(NamedTuple):
     products: float
 
 
+class Layout(NamedTuple):
+    """Of a pass's images."""
+
+    channels_last: bool
+    packed_source: bool = False
+    packed_result: bool = False
+    pool: Sizes = (1, 1, 1, 1)  # a box of results holds whole windows
+
+
 class Planner:
     """The ways to run one pass. `gradient` is for the weight's gradient."""
 
-    def __init__(
-        self, conv: Convolution, gradient: bool, channels_last: bool, lanes: int, threads: int
-    ) -> None:
-        self.conv, self.gradient, self.lanes, self.threads = conv, gradient, lanes, threads
-        self.channels_last = channels_last or prod(conv.result_size[1:]) == 1
+    def __init__(self, conv: Convolution, gradient: bool, layout: Layout, lanes: int, threads: int) -> None:
+        self.conv, self.gradient, self.layout, self.lanes, self.threads = (
+            conv,
+            gradient,
+            layout,
+            lanes,
+            threads,
+        )
+        all_packed = layout.packed_source and layout.packed_result
+        self.channels_last = (layout.channels_last or prod(conv.result_size[1:]) == 1) and not all_packed
         parts = len(conv.source_mix[0])
         self.sheets = len(conv.source_mix) // parts
         self.results = _ceil(conv.results * parts, lanes)  # in vectors
@@ -98,7 +114,7 @@ class Planner:
         result_bytes = 4 * parts * conv.groups * conv.results * prod(conv.result_size)
         source_bytes = 4 * lanes * conv.groups * self.sources * prod(conv.source_size)
         self.large = source_bytes + result_bytes > 2 * SHARED_CACHE
-        self.stream = result_bytes > SHARED_CACHE and not self.channels_last
+        self.stream = result_bytes > SHARED_CACHE and (layout.packed_result or not self.channels_last)
 
     def best(self) -> Tiling:
         return min(self.candidates())[1]
@@ -115,7 +131,9 @@ class Planner:
                 yield from self._shared_out(box, winograd=True, trim=False)
 
     def _boxes(self, unit: Sizes) -> list[Sizes]:
-        batch, depths, heights, widths = map(_lengths, self.conv.result_size, unit)
+        batch, depths, heights, widths = map(
+            _lengths, self.conv.result_size, map(lcm, unit, self.layout.pool)
+        )
         # Short pieces of rows waste most of each load and each fetch from memory.
         shortest = min(widths[-1], 8 if self.channels_last else 32)
         boxes = list(cartesian([1], depths, heights, [width for width in widths if width >= shortest]))
@@ -123,7 +141,7 @@ class Planner:
         boxes += [(n, *boxes[-1][1:]) for n in batch[1:]]
         return [box for box in boxes if prod(box) <= max(MOST_PIXELS, prod(boxes[0]))]
 
-    def _moving(self, box: Sizes, size: Sizes) -> float:
+    def _moving(self, box: Sizes, size: Sizes, packed: bool) -> float:
         """Cycles to copy one vector of a box in or out. Each contiguous run starts cold."""
         inside, run = tuple(map(min, box, size)), 1
         for length, whole in zip(inside[:0:-1], size[:0:-1], strict=True):
@@ -131,6 +149,8 @@ class Planner:
             if length < whole:
                 break
         padding, pixel = 2 * self.sheets * (prod(box) - prod(inside)), 3 + 3 * self.sheets
+        if packed:
+            return padding + prod(inside) * (pixel - 2 + PACKED_RUN / run)
         if self.channels_last:
             return padding + prod(inside) * (pixel + 8 / run)
         loaded = _ceil(run, self.lanes) * self.lanes
@@ -146,8 +166,10 @@ class Planner:
         spilling = 1 + 0.12 * min(max(held / CACHE - 0.6, 0), 1) + 0.1 * (held / SHARED_CACHE) ** 2
 
         transform = winograd * self.sheets * TRANSFORM
-        sources = self.sources * (self._moving(reach, c.source_size) + transform * source_items) * spilling
-        results = self.results * (self._moving(box, c.result_size) + transform * items) * spilling
+        reading = self._moving(reach, c.source_size, self.layout.packed_source)
+        writing = self._moving(box, c.result_size, self.layout.packed_result)
+        sources = self.sources * (reading + transform * source_items) * spilling
+        results = self.results * (writing + transform * items) * spilling
         filters = planes * self.results * c.sources * taps
         products = filters * items / prod(c.up) / 2 + planes * self.results * (items + 10)
         if trim:
@@ -186,7 +208,8 @@ class Planner:
                     slabs, jobs = 1, _ceil(boxes * splits * c.groups, threads)
                     cycles = jobs * job + share * packing * min(jobs, c.groups) * (1 if cached else 1.5)
                 cycles = cycles * max(1, work.held / MOST_SCRATCH) ** 2 + WAKING_THREADS * (threads > 1)
+                aligned = prod(self.layout.pool) > 1
                 tiling = Tiling(
-                    winograd, trim, box, self.chunks, splits, slabs, self.stream, prefetch, threads
+                    winograd, aligned, trim, box, self.chunks, splits, slabs, self.stream, prefetch, threads
                 )
                 yield cycles, tiling
