@@ -18,9 +18,9 @@ def read(root: Path) -> list[Row]:
         classes = [(folder, {"split": top.name}) for top in tops for folder in _subfolders(top)]
     else:
         classes = [(folder, {}) for folder in tops]
-    rows = []
+    rows, others = [], list[Path]()
     for folder, columns in classes:
-        paths = list(_scans(folder))
+        paths = list(_scans(folder, others))
         if not paths:
             progress.say(f"Leaving out {folder}, which holds no scan")
         for path in paths:
@@ -32,6 +32,8 @@ def read(root: Path) -> list[Row]:
             rows.append(Row(path, typed, columns, f"class {folder.name}", folder.name, subject))
     if not rows:
         raise PipelineError(f"{root} has no subfolders with scans: make one for each class, or give a CSV")
+    if others:
+        progress.say(f"Leaving out files in no scan format, such as {others[0]} ({len(others)} in all)")
     return rows
 
 
@@ -49,15 +51,19 @@ def _subfolders(folder: Path) -> list[Path]:
     return [path for path in entries if path.is_dir()]
 
 
-def _scans(folder: Path) -> Iterator[Path]:
-    """Each scan once. Sidecars, notes and thumbnails are passed over."""
+def _scans(folder: Path, others: list[Path]) -> Iterator[Path]:
+    """Each scan once. Sidecars, notes and whatever else go to `others`."""
     entries = _visible(folder)
-    if any(not scan_formats.suffix(path) and scan_formats.is_dicom(path) for path in entries):
+    named = [path for path in entries if scan_formats.suffix(path) and not path.is_dir()]
+    parts = {file for path in named for file in scan_formats.files(path)}
+    unnamed = [path for path in entries if path not in parts and not path.is_dir()]
+    if any(map(scan_formats.is_dicom, unnamed)):
         yield folder
-    for path in entries:
-        if path.is_dir():
-            yield from _scans(path)
-        elif scan_formats.suffix(path):
-            header = scan_formats.files(path)[0]
-            if header == path or not header.exists():
-                yield path
+    else:
+        others += unnamed
+    for path in named:
+        header = scan_formats.files(path)[0]
+        if header == path or not header.exists():
+            yield path
+    for path in filter(Path.is_dir, entries):
+        yield from _scans(path, others)

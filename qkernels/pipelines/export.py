@@ -50,11 +50,10 @@ def export(run: str | Path, path: str | Path, overwrite: bool = False) -> None:
 @contextmanager
 def _quietly() -> Iterator[None]:
     """The exporter warns of its own deprecations, and of libraries that these models do not use."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(level)

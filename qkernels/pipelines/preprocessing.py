@@ -88,7 +88,7 @@ def _in_field(scan: scans.Scan, shape: Sequence[int], field: Sequence[float]) ->
     background = float(np.median(np.concatenate(faces)))  # 0 round a masked brain, air in CT
     voxels = scans.resample(scan, shape, _centred_grid(scan, shape, field), background).voxels.astype(float)
     low, high = voxels.min(), voxels.max()
-    if high - low <= 1e-6 * max(abs(low), abs(high)):
+    if high - low <= 1e-5 * max(abs(low), abs(high)):
         box = " × ".join(f"{edge:g}" for edge in field)
         raise Unusable(f"shows nothing in the run's field, {box} mm about its centre: check its voxel size")
     # From 1, so that the z-score takes every voxel. Leaving zeros out would punch holes in CT's water, and

@@ -40,7 +40,8 @@ def files(path: Path) -> list[Path]:
     ending = suffix(path)
 
     def renamed(other: str) -> Path:
-        return path.with_name(path.name[: -len(ending)] + (other.upper() if path.suffix.isupper() else other))
+        shouted = path.suffix.isupper() and ending in _NIBABEL
+        return path.with_name(path.name[: -len(ending)] + (other.upper() if shouted else other))
 
     if ending in _HEADER_FILES:
         return [renamed(_HEADER_FILES[ending]), path]
@@ -79,10 +80,12 @@ def save(voxels: np.ndarray, affine: np.ndarray, path: Path) -> None:
     image.SetSpacing(spacing.tolist())
     image.SetDirection((lps[:3, :3] / spacing).ravel().tolist())
     image.SetOrigin(lps[:3, 3].tolist())
+    written = path.with_suffix(suffix(path))  # ITK knows its suffixes only in lower case
     try:
-        itk.WriteImage(image, str(path), imageIO=_ITK[suffix(path)])
-    except RuntimeError as error:
-        raise OSError(f"{path.name} could not be written: {error}") from error
+        itk.WriteImage(image, _itk_name(written), imageIO=_ITK[suffix(path)])
+    except (RuntimeError, Unusable) as error:
+        raise OSError(f"{path.name} could not be written: {gist(error)}") from error
+    written.replace(path)
 
 
 def gist(error: Exception) -> str:
@@ -118,11 +121,18 @@ def _itk() -> Any:
     return SimpleITK
 
 
+def _itk_name(path: Path) -> str:
+    """SimpleITK aborts the process when given a name that is not valid text."""
+    if str(path).encode(errors="replace").decode() != str(path):
+        raise Unusable("has a path that is not valid UTF-8: rename it")
+    return str(path)
+
+
 def _by_itk(path: Path, kind: str) -> Header:
     itk = _itk()
     reader = itk.ImageFileReader()
     reader.SetImageIO(kind)
-    reader.SetFileName(str(path))
+    reader.SetFileName(_itk_name(path))
     reader.ReadImageInformation()
     axes, channels, lps = reader.GetDimension(), reader.GetNumberOfComponents(), np.eye(4)
     if axes >= 3:
@@ -138,7 +148,7 @@ def _numberless(name: str) -> str:
 
 def _series(folder: Path) -> Header:
     reader = _itk().ImageSeriesReader
-    if (count := len(reader.GetGDCMSeriesIDs(str(folder)))) > 1:
+    if (count := len(reader.GetGDCMSeriesIDs(_itk_name(folder)))) > 1:
         raise Unusable(f"holds {count} DICOM series, but a scan is one: put each series in its own folder")
     names = [Path(name).name for name in reader.GetGDCMSeriesFileNames(str(folder))]  # in order of position
     for file in sorted(set(folder.iterdir()) - {folder / name for name in names}):

@@ -12,6 +12,7 @@ import numpy as np
 
 from . import scan_formats
 from .errors import PipelineError
+from .resampling import resampled
 from .scan_formats import Header, Unusable
 
 MOST_VOXELS = 1024**3
@@ -41,17 +42,7 @@ def resample(scan: Scan, shape: Sequence[int], affine: np.ndarray, background: f
 
     What lies outside the scan gets `background`, or the nearest voxel's value if that is None.
     """
-    from scipy import ndimage
-
-    sources = np.linalg.solve(scan.affine, affine)  # from new indices to old
-    if np.allclose(sources, sources.round(), rtol=0, atol=1e-4):  # headers hold only float32
-        sources = sources.round()
-    widths = ((np.linalg.norm(sources[:3, :3], axis=1) - 1) / 2).clip(0, scan.voxels.shape)
-    smooth = ndimage.gaussian_filter(scan.voxels, widths, mode="nearest", truncate=3)
-    mode = "nearest" if background is None else "grid-constant"
-    voxels = ndimage.affine_transform(
-        smooth, sources, output_shape=tuple(shape), order=1, mode=mode, cval=background or 0.0
-    )
+    voxels = resampled(scan.voxels, np.linalg.solve(scan.affine, affine), shape, background)
     return Scan(voxels, np.asarray(affine, float))
 
 

@@ -41,7 +41,9 @@ def read(path: str | Path, label: str | None = None) -> list[Row]:
     path = Path(path).expanduser().absolute()
     if not path.is_file():
         raise PipelineError(f"{path} is not a file: give a CSV with a `path` column")
-    text = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup
+    text = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup or ""
+    if "\0" in text:
+        raise PipelineError(f"{path} is not plain text: save the sheet as CSV UTF-8")
     lines = StringIO(text, newline="").readlines()
     start, separator, header = _header(path, lines)
     subjects = sorted(

@@ -51,24 +51,32 @@ def as_csv(parts: dict[str, list[Row]]) -> str:
 
 def _images(paths: Sequence[Path]) -> list[Hashable]:
     """Equal for two paths to one image, be it through a link, a copy, or the other file of a pair."""
-    # A detached NRRD or MetaImage header can name any file for its voxels, so it stands for itself.
-    detached = (".nhdr", ".mhd")
-    files = [
-        path if scan_formats.suffix(path) in detached else scan_formats.files(path)[-1] for path in paths
-    ]
-    files = [Path(os.path.realpath(file)) if "\0" not in str(file) else file for file in files]
-    sizes = {
-        file: file.stat().st_size
-        for file in files
-        if os.path.isfile(file) and os.access(file, os.R_OK) and scan_formats.suffix(file) not in detached
-    }
+    contents = {path: _voxel_files(path) for path in paths}
+    sizes = {files: sum(file.stat().st_size for file in files) for files in contents.values()}
     shared = Counter(sizes.values())
-    digests = {}
-    for file, size in sizes.items():
-        if size and shared[size] > 1:
-            with file.open("rb") as stream:
-                digests[file] = hashlib.file_digest(stream, "sha256").digest()
-    return [digests.get(file, file) for file in files]
+    keys = {files: _digests(files) if size and shared[size] > 1 else files for files, size in sizes.items()}
+    return [keys[contents[path]] or Path(os.path.realpath(path)) for path in paths]
+
+
+def _voxel_files(path: Path) -> tuple[Path, ...]:
+    """Empty if they cannot be opened, which the reader will report."""
+    try:
+        if path.is_dir():
+            files = sorted(filter(scan_formats.is_dicom, path.iterdir()))
+        else:
+            files = scan_formats.files(path)[-1:]
+        files = [file.resolve(strict=True) for file in files]
+    except (OSError, RuntimeError, ValueError):
+        return ()
+    return tuple(file for file in files if file.is_file() and os.access(file, os.R_OK))
+
+
+def _digests(files: Sequence[Path]) -> frozenset[bytes]:
+    digests = set()
+    for file in files:
+        with file.open("rb") as stream:
+            digests.add(hashlib.file_digest(stream, "sha256").digest())
+    return frozenset(digests)
 
 
 def _cell_faults(rows: Sequence[Row], given: Sequence[str]) -> Iterator[str]:
@@ -118,7 +126,7 @@ def _groups(rows: Sequence[Row], images: Sequence[Hashable], free: Sequence[int]
     for n in free:
         for key in filter(None, (images[n], rows[n].subject.casefold())):
             tied.merge(n, firsts.setdefault(key, n))
-    return sorted(map(sorted, tied.subsets()), key=lambda group: min(rows[n].typed for n in group))
+    return sorted(map(sorted, tied.subsets()), key=lambda group: min(str(rows[n].path) for n in group))
 
 
 def _drawn(

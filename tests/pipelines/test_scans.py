@@ -1,6 +1,7 @@
 """The scan reader."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -60,6 +61,18 @@ def test_resampling_follows_the_header_and_does_not_alias():
     assert (scans.resample(stripes, (2, 2, 2), far, background=-7).voxels == -7).all()
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_parallel_grids_give_what_a_barely_turned_one_gives(seed):
+    generator = np.random.default_rng(seed)
+    steps = np.diag(generator.uniform(0.4, 3.5, 3) * generator.choice([-1, 1], 3))[generator.permutation(3)]
+    shape, background = generator.integers(2, 12, 3), [0.0, -50.0, None][seed % 3]
+    grid = AFFINE @ nibabel.affines.from_matvec(steps, 5 - steps @ shape / 2)
+    turned = grid @ nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(5e-6, 5e-6))
+    scan = Scan(np.asarray(head(seed) + 9, order="CF"[seed % 2]), AFFINE)
+    quick, general = (scans.resample(scan, shape, affine, background).voxels for affine in (grid, turned))
+    np.testing.assert_allclose(quick, general, atol=0.05)
+
+
 def test_units_shear_and_gantry_tilt_are_kept(tmp_path):
     sheared = AFFINE.copy()
     sheared[1, 2] = 0.8
@@ -111,6 +124,8 @@ def test_what_is_not_one_image_is_refused(tmp_path, voxels, cause):
 def test_other_refusals(tmp_path):
     refused(tmp_path / "gone.nii", "does not exist")
     refused(tmp_path, "no DICOM series")
+    if sys.platform == "linux":  # others allow no such name
+        refused(save(tmp_path / "b.mha").rename(tmp_path / "\udce9.mha"), "not valid UTF-8")
     (tmp_path / "notes.txt").write_text("text")
     refused(tmp_path / "notes.txt", "not a scan in a known format")
     save(tmp_path / "half.hdr").with_suffix(".img").unlink()

@@ -87,6 +87,7 @@ def test_every_bad_row_is_listed_at_once(tmp_path):
     (tmp_path / "link.nii.gz").symlink_to("scans/0.nii.gz")
     shutil.copy(tmp_path / "scans/0.nii.gz", tmp_path / "copy.nii.gz")
     save(tmp_path / "flat.nii", np.ones((4, 4, 4)))
+    shutil.copytree(save(tmp_path / "series"), tmp_path / "again")
     save(tmp_path / "pair.hdr")
     save(tmp_path / "twin.hdr", head(1))  # the same header, and other voxels
     lines = {
@@ -94,6 +95,8 @@ def test_every_bad_row_is_listed_at_once(tmp_path):
         "scans/1.nii.gz,F,train,p1": None,
         "pair.hdr,M,train,": None,
         "twin.hdr,M,val,": None,
+        "series,F,train,": None,
+        "again,F,val,": "same file as series",
         "pair.img,M,val,": "same file as pair.hdr",
         "scans/../scans/0.nii.gz,F,val,": "same file as scans/0.nii.gz (row 2), but in val and not train",
         "link.nii.gz,F,test,": "same file",
