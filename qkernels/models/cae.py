@@ -3,10 +3,17 @@
 import torch
 from torch import Tensor, nn
 
+from ..nn import FusedBlock
 from .cae_layers import tied_conv, unpool_tied_conv
 
 KERNELS = 27
-BLOCK_LENGTHS = (1, 1, 1, 3, 3)  # convolutions in each block, outermost first; the paper leaves the last two open
+BLOCK_LENGTHS = (
+    1,
+    1,
+    1,
+    3,
+    3,
+)  # convolutions in each block, outermost first; the paper leaves the last two open
 
 
 class CAE3D(nn.Module):
@@ -36,7 +43,7 @@ class CAE3D(nn.Module):
                 if count:
                     layers.append(nn.ReLU())
             layers.append(nn.AvgPool3d(2))
-        self.encoder = nn.Sequential(*layers)
+        self.encoder = FusedBlock(*layers)
         self.decoder_biases = nn.ParameterList(torch.empty(conv.in_channels) for conv in self.convolutions)
         self.reset_parameters()
 

@@ -1,0 +1,110 @@
+"""An autoencoder whose decoder deforms and shades a template, and whose encoder fits the code to the scan."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .cae_fields import EVERY_VOXEL, Lattice, along_axes, sample, spline_weights, voxel_indices
+
+FIELDS = 5  # a displacement along each axis, brightness and contrast
+PERCENT = 100  # codes measure the difference between images in percent of the intensity range
+_BRIGHTNESS, _CONTRAST, _PIVOT = 0.1, 0.3, 0.7  # make one unit of each field change an image about as much
+_CORNERS = ((0, 0, 0), (1, 1, 1), (0, 1, 1), (1, 0, 0), (1, 0, 1), (0, 1, 0), (1, 1, 0), (0, 0, 1))
+# Whole steps reach the optimum. The shrinking ones average the lattices' slightly different optima.
+_STEPS = (1, 1, 1, 1, 1, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5, 1 / 6, 1 / 7)
+
+
+class TemplateAutoencoder(nn.Module):
+    """A code weights smooth modes of displacement, brightness and contrast, which act on one template.
+
+    `qkernels cae train` learns the template and the modes from scans. The modes change the image
+    orthonormally, so the distance between two codes is about the RMS difference, in percent, between
+    their reconstructions.
+
+    Args:
+        shape: the grid, `(D, H, W)`.
+        code_size: the numbers in a code.
+    """
+
+    def __init__(self, shape: Sequence[int], code_size: int = 150) -> None:
+        super().__init__()
+        self.shape, self.code_size = tuple(shape), code_size
+        # Scaled to the grid, so that 1 mm and 2 mm scans get the same nodes and cost the same to encode.
+        stride = max(1, round(max(shape) / 48))
+        self.spacing = max(4, 2 * stride)
+        self.lattices: list[Lattice] = [
+            tuple(
+                slice(min((side * stride + stride // 2) // 2, edge - 1), None, stride)
+                for side, edge in zip(corner, shape, strict=True)
+            )
+            for corner in _CORNERS
+        ]
+        for axis, edge in enumerate(shape):
+            self.register_buffer(f"spline{axis}", spline_weights(edge, self.spacing), persistent=False)
+        nodes = [spline.shape[1] for spline in self.splines()]
+        self.template = nn.Parameter(torch.zeros(self.shape))
+        self.mean_fields = nn.Parameter(torch.zeros(FIELDS, *nodes), requires_grad=False)
+        # Nearly all of a stored run's size, so in half precision; the arithmetic is the template's.
+        modes = torch.zeros(code_size, FIELDS, *nodes, dtype=torch.float16)
+        self.modes = nn.Parameter(modes, requires_grad=False)
+
+    def splines(self, lattice: Lattice = EVERY_VOXEL) -> list[Tensor]:
+        """For each axis, the matrix from the nodes to the lattice's voxels."""
+        return [self.get_buffer(f"spline{axis}")[part] for axis, part in enumerate(lattice)]
+
+    def paint(self, template: Tensor, fields: Tensor, lattice: Lattice = EVERY_VOXEL) -> Tensor:
+        """`(N, d, h, w)` from `(N, FIELDS, d, h, w)`, the fields at the lattice's voxels."""
+        moves, brightness, contrast = fields.split((3, 1, 1), dim=1)
+        places = voxel_indices(self.shape, lattice, fields).add(moves, alpha=self.spacing / 4)
+        moved = sample(template, places)
+        return moved * (1 + _BRIGHTNESS * brightness[:, 0] + _CONTRAST * contrast[:, 0] * (_PIVOT - moved))
+
+    def render(self, template: Tensor, fields: Tensor, lattice: Lattice = EVERY_VOXEL) -> Tensor:
+        """The same from the fields at the nodes."""
+        return self.paint(template, along_axes(fields, self.splines(lattice)), lattice)
+
+    def encode(self, volumes: Tensor) -> Tensor:
+        """`(N, 1, D, H, W)` to the `(N, code_size)` that reconstruct them best. Not differentiable.
+
+        These are Gauss-Newton steps, which need no solve since the modes are orthonormal.
+        """
+        if tuple(volumes.shape[1:]) != (1, *self.shape):
+            raise ValueError(
+                f"the input has shape {tuple(volumes.shape)}, but this model takes "
+                f"(N, 1, {', '.join(map(str, self.shape))}): resample the volumes to that grid"
+            )
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(volumes.device.type, enabled=False),
+        ):
+            template, volumes = self.template.detach(), volumes.detach()[:, 0]
+            modes = self.modes.to(template.dtype).flatten(1)
+            # A brighter scan has steeper edges, over which a whole step would overshoot.
+            steepness = (volumes.square().sum((1, 2, 3)) / template.square().sum()).nan_to_num().clamp(min=1)
+            codes = template.new_zeros(len(volumes), self.code_size)
+            for number, step in enumerate(_STEPS):
+                lattice = self.lattices[number % len(self.lattices)]
+                fields = self._fields(codes, modes).requires_grad_()
+                images = self.render(template, fields, lattice)
+                errors = (images.detach() - volumes[:, *lattice]) * (PERCENT**2 / math.prod(images.shape[1:]))
+                (slopes,) = torch.autograd.grad(images, fields, errors)
+                codes = codes - step / steepness[:, None] * (slopes.flatten(1) @ modes.T)
+        return codes
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """`(N, code_size)` to `(N, 1, D, H, W)`."""
+        fields = self._fields(codes, self.modes.to(self.template.dtype).flatten(1))
+        return self.render(self.template, fields)[:, None]
+
+    def forward(self, volumes: Tensor) -> Tensor:
+        """The code is at an optimum, so the error's gradient loses nothing by not passing through it."""
+        return self.decode(self.encode(volumes))
+
+    def _fields(self, codes: Tensor, modes: Tensor) -> Tensor:
+        return self.mean_fields + (codes @ modes).unflatten(1, self.mean_fields.shape)
+
+    def extra_repr(self) -> str:
+        return f"shape={self.shape}, code_size={self.code_size}"

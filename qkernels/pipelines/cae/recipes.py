@@ -1,0 +1,27 @@
+"""How each autoencoder is trained."""
+
+from ..recipes import Optimisation
+
+# Its epochs only refine the template; `registration` and `modes` have done the rest before them.
+DEFAULT = Optimisation(
+    name="default",
+    epochs=3,
+    batch_size=2,
+    learning_rate=2e-3,
+    weight_decay=0.0,
+    warmup=0.1,
+    schedule="cosine",
+    decay=None,
+)
+# The paper gives its network and its loss, but no optimiser or schedule.
+PAPER = Optimisation(
+    name="paper",
+    epochs=20,
+    batch_size=1,
+    learning_rate=2e-3,
+    weight_decay=0.0,
+    warmup=0.05,
+    schedule="cosine",
+    decay=None,
+)
+RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
