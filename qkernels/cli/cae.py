@@ -5,6 +5,7 @@ from argparse import ArgumentParser, BooleanOptionalAction, Namespace, _SubParse
 from collections.abc import Callable, Iterable, Sequence
 
 from ..pipelines.errors import PipelineError
+from . import cae_training
 from .options import path, whole_number
 
 
@@ -139,6 +140,7 @@ def add_to(subparsers: _SubParsersAction) -> None:
     add("--voxel", type=int, choices=(1, 2), default=2, help=f"in mm; 1 is the paper's grid {default}")
     add("--n4", action=BooleanOptionalAction, default=True, help="correct the bias field (default: yes)")
 
+    cae_training.add_commands(command)
     command(encode, "folder", "scans", "--device")
     command(reconstruct, "folder", "scans", "--out", "--overwrite", "--device")
     command(index, "folder", "sheet", "--out", "--device")
