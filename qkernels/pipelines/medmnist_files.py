@@ -28,7 +28,7 @@ def load(name: str, size: int, root: str | Path = catalogue.DEFAULT_ROOT, test: 
         raise PipelineError(
             f"{path} is not a usable MedMNIST file: {error}. Replace it, or delete it to download it again"
         ) from error
-    return Dataset(name, entry.classes, entry.mirror_safe, *splits)
+    return Dataset(name, entry.classes, entry.mirror_safe, splits[0], splits[1], splits[2] if test else None)
 
 
 def _split(arrays: np.lib.npyio.NpzFile, name: str, size: int, classes: int) -> Split:

@@ -15,7 +15,8 @@ from numpy.typing import DTypeLike
 from . import folders, progress, scan_formats
 from .errors import PipelineError
 
-Item, Result = TypeVar("Item"), TypeVar("Result")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 _MOST_THREADS = 8  # each holds a few copies of a whole scan
 _STORED = "prepared-"
 
@@ -98,9 +99,9 @@ def prepare(
         file.flush()
 
     if folder is None:
-        with TemporaryFile() as file:
-            fill(file)
-            return np.memmap(file, dtype, "r", shape=whole)
+        with TemporaryFile() as temporary:
+            fill(temporary)
+            return np.memmap(temporary, dtype, "r", shape=whole)
 
     from filelock import FileLock
 
