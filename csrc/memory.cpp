@@ -1,6 +1,7 @@
 #include "memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -67,7 +68,15 @@ void advise_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size
 #ifdef MADV_HUGEPAGE
   const auto address = reinterpret_cast<std::uintptr_t>(memory);
   const std::uintptr_t begin = round_up(address, HUGE_PAGE), end = (address + bytes) / HUGE_PAGE * HUGE_PAGE;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+  if (begin >= end) return;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#ifdef MADV_POPULATE_WRITE
+  // The ends keep small pages, which cost less together than one fault at a time.
+  static const std::uintptr_t page = sysconf(_SC_PAGESIZE);
+  for (const auto& [from, to] :
+       {std::pair(round_up(address, page), begin), std::pair(end, (address + bytes) / page * page)})
+    if (from < to) madvise(reinterpret_cast<void*>(from), to - from, MADV_POPULATE_WRITE);
+#endif
 #endif
 }
 

@@ -86,10 +86,12 @@ struct Call {
     return {floats(data), conv.groups * group, group, s[adjoint], pixel_strides(s[!adjoint], s)};
   }
 
-  // A result that is about to be written. It is dense.
+  // A result that is about to be written. A slice of channels ends before its last sample does.
   Tensor fresh(const Image& result) const {
     const Tensor t = image(result, conv.results);
-    advise_huge_pages(t.data, t.data ? conv.result_size[0] * t.pixel[0] * sizeof(float) : 0);
+    const Index sample =
+        t.packed ? t.pixel[0] : std::min(t.pixel[0], channels() * dense_pitch(conv.result_size)[0]);
+    if (t.data) advise_huge_pages(t.data, ((conv.result_size[0] - 1) * t.pixel[0] + sample) * sizeof(float));
     return t;
   }
 

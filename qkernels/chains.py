@@ -1,10 +1,6 @@
-"""Runs consecutive fused blocks as one autograd node, so that only their activations are stored.
-
-Batch norm's arithmetic on one value per channel stands here, once for all back ends.
-"""
+"""Runs consecutive fused blocks as one autograd node, so that only their activations are stored."""
 
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -12,17 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backends import recording
-from .backends.blocks import Block, BlockPlan, Image, Keep
+from .backends.blocks import BlockPlan, Image, Keep, Norm, affine_of
 from .dispatch import is_final
 from .ops import Forward, Geometry
-
-
-class Norm(NamedTuple):
-    eps: float
-    from_batch: bool
-    momentum: float | None  # the batch's share in the running statistics; None leaves them alone
-    running_mean: Tensor | None
-    running_var: Tensor | None
 
 
 class Link(NamedTuple):
@@ -51,21 +39,9 @@ def _groups(kind: Any, items: Sequence[Any]) -> list[Any]:
     return [kind(*items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def _count(block: Block) -> int:
-    """The values in one channel."""
-    return prod(block.problem.output_shape) // block.problem.output_shape[1]
-
-
 def _note(plan: BlockPlan, stage: str) -> None:
     if recording.logs:
         recording.note(plan.block.problem, stage, plan.form(stage))
-
-
-def _affine(mean: Tensor, variance: Tensor, norm: Norm, p: Parameters) -> tuple[Tensor, Tensor]:
-    inverse = (variance.float() + norm.eps).rsqrt_()
-    scale = inverse if p.gain is None else inverse * p.gain.float()
-    shift = torch.zeros_like(scale) if p.offset is None else p.offset.float()
-    return torch.stack([mean.float(), scale, shift]), inverse
 
 
 def _forward(x: Image, link: Link, p: Parameters, for_backward: bool) -> tuple[Image, _Saved]:
@@ -73,21 +49,13 @@ def _forward(x: Image, link: Link, p: Parameters, for_backward: bool) -> tuple[I
     keys = plan.block.new_keys()
     kept: Tensor | None
     if norm and norm.from_batch:
-        kept, (mean, variance) = plan.activate(x, p.weight, p.bias)
-        affine, inverse = _affine(mean, variance, norm, p)
+        kept, moments = plan.activate(x, p.weight, p.bias)
+        affine, inverse = plan.normalise(moments, norm, p.gain, p.offset)
         y = plan.finish(kept, affine, keys)
-        if norm.momentum is not None:
-            assert norm.running_mean is not None and norm.running_var is not None
-            count = _count(plan.block)
-            for running, seen in (
-                (norm.running_mean, mean),
-                (norm.running_var, variance * (count / (count - 1))),
-            ):
-                running.lerp_(seen.to(running.dtype), norm.momentum)
     else:
         if norm:
             assert norm.running_mean is not None and norm.running_var is not None
-            affine, inverse = _affine(norm.running_mean, norm.running_var, norm, p)
+            affine, inverse = affine_of(norm.running_mean, norm.running_var, norm.eps, p.gain, p.offset)
         keep: Keep = "nothing" if not for_backward else "values" if norm else "signs"
         y, kept = plan.forward(x, p.weight, p.bias, affine, keys, keep)
     _note(plan, "forward")
@@ -98,17 +66,15 @@ def _backward(dy: Tensor, link: Link, p: Parameters, s: _Saved, needs: tuple[boo
     """The gradients of the input and the parameters, in the order of `needs`."""
     (plan, norm), slopes, gain_grad, offset_grad = link, None, None, None
     dy = plan.receive(dy)
-    if norm:
-        if norm.from_batch or any(needs[3:]):
-            offset_grad, moment = plan.sums(s.kept, dy, s.affine, s.keys)
+    if norm and norm.from_batch:
+        slopes, gain_grad, offset_grad = plan.slopes(
+            plan.sums(s.kept, dy, s.affine, s.keys), s.affine, s.inverse
+        )
+    elif norm:
+        slopes = F.pad(s.affine[:2], (0, 0, 0, 2))
+        if any(needs[3:]):
+            offset_grad, moment = plan.totals(plan.sums(s.kept, dy, s.affine, s.keys))
             gain_grad = moment * s.inverse
-        if norm.from_batch:
-            assert gain_grad is not None and offset_grad is not None
-            through_statistics = torch.stack([offset_grad, gain_grad * s.inverse])
-            through_statistics *= s.affine[1] / -_count(plan.block)
-        else:
-            through_statistics = torch.zeros_like(s.affine[:2])
-        slopes = torch.cat([s.affine[:2], through_statistics])
     found: Sequence[Tensor | None] = (None,) * 3
     if any(needs[:3]):
         found = plan.backward(Image(s.values, s.pending), p.weight, s.kept, dy, slopes, s.keys, needs[:3])

@@ -44,6 +44,19 @@ def is_final(grad: Tensor) -> bool:
     return not (watched or is_legacy_batchedtensor(grad)) and _is_plain(grad)
 
 
+def gradients(
+    plan: Plan, transposed: bool, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]
+) -> tuple[Any, Any, Any]:
+    """Of an eager call's input, weight and bias."""
+    if not is_final(dy):
+        return ops.gradients(transposed, x, weight, dy, needs, ops.Geometry.of(plan.problem))
+    if not transposed:
+        return plan.backward(x, weight, dy, needs)
+    dw = plan.weight_grad(dy, x, False)[0] if needs[1] else None
+    dx = plan.forward(dy, weight, None) if needs[0] else None
+    return dx, dw, plan.channel_sums(dy) if needs[2] else None
+
+
 class QuaternionConvolution(torch.autograd.Function):
     """An eager call. The operators' dispatch would cost more than a small convolution does."""
 
@@ -57,14 +70,8 @@ class QuaternionConvolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        (x, weight), (plan, transposed), needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[:3]
-        if not is_final(dy):
-            return *ops.gradients(transposed, x, weight, dy, needs, ops.Geometry.of(plan.problem)), None, None
-        if not transposed:
-            return *plan.backward(x, weight, dy, needs), None, None
-        dw = plan.weight_grad(dy, x, False)[0] if needs[1] else None
-        dx = plan.forward(dy, weight, None) if needs[0] else None
-        return dx, dw, plan.channel_sums(dy) if needs[2] else None, None, None
+        (x, weight), (plan, transposed) = ctx.saved_tensors, ctx.call
+        return *gradients(plan, transposed, x, weight, dy, ctx.needs_input_grad[:3]), None, None
 
 
 # Function.apply only adds support for functorch, which never comes this way.
@@ -92,7 +99,7 @@ def _on_reference(x: Tensor, weight: Tensor, bias: Tensor | None, o: Options) ->
     )
 
 
-def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Plan | None:
+def cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ...]) -> Plan | None:
     """The plan for a call on plain tensors, checked on first sight. None if there is nothing to compute."""
     forced = backends.forced_backend()
     key = (
@@ -103,7 +110,7 @@ def _cached_plan(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[
     try:
         plan = _plans.get(key)
     except TypeError:  # lists are as good as tuples, but have no hash
-        return _cached_plan(x, weight, bias, tuple(normalised(Options(*options))))
+        return cached_plan(x, weight, bias, tuple(normalised(Options(*options))))
     if plan is None:
         problem = describe(x, weight, bias, Options(*options))
         if x.is_meta or not x.numel():
@@ -128,7 +135,7 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ..
         return _with_one_batch_axis(x, weight, bias, options)
     if torch._C._is_any_autocast_enabled():
         x, weight, bias = autocast_inputs(x, weight, bias)
-    if is_eager(x, weight, bias) and (plan := _cached_plan(x, weight, bias, options)):
+    if is_eager(x, weight, bias) and (plan := cached_plan(x, weight, bias, options)):
         transposed = options[6]
         if torch.is_grad_enabled():
             return _apply(x, weight, bias, plan, transposed)

@@ -37,6 +37,10 @@ class Plan(ABC):
     @abstractmethod
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
+    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        """`y` is a slice of a tensor's channels, in the problem's layout."""
+        y.copy_(self.forward(x, weight, None))
+
     @abstractmethod
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """`bias` has one value per input channel: a transposed layer's."""

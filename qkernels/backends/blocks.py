@@ -44,6 +44,11 @@ class Block(NamedTuple):
         return (*shape[:2], *(size // window for size, window in zip(shape[2:], self.pool, strict=True)))
 
     @property
+    def pixels(self) -> int:
+        """The values in one channel of `a`."""
+        return prod(self.problem.output_shape) // self.problem.output_shape[1]
+
+    @property
     def threshold(self) -> int:
         return round(self.dropout * 2**24)
 
@@ -76,6 +81,24 @@ class Image(NamedTuple):
     affine: Tensor | None = None  # only on a private image
 
 
+class Norm(NamedTuple):
+    eps: float
+    from_batch: bool
+    momentum: float | None  # the batch's share in the running statistics; None leaves them alone
+    running_mean: Tensor | None
+    running_var: Tensor | None
+
+
+def affine_of(
+    mean: Tensor, variance: Tensor, eps: float, gain: Tensor | None, offset: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """A batch norm's affine, and the inverse of its deviation."""
+    inverse = (variance.float() + eps).rsqrt_()
+    scale = inverse if gain is None else inverse * gain.float()
+    shift = torch.zeros_like(scale) if offset is None else offset.float()
+    return torch.stack([mean.float(), scale, shift]), inverse
+
+
 class BlockPlan(ABC):
     """The passes of one block, under the rules of `Plan`.
 
@@ -104,7 +127,22 @@ class BlockPlan(ABC):
 
     @abstractmethod
     def activate(self, x: Image, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
-        """`kept`, with the values, and float32 `(2, C)`: each channel's mean and biased variance."""
+        """`kept`, with the values, and the moments for `normalise`."""
+
+    def normalise(
+        self, moments: Tensor, norm: Norm, gain: Tensor | None, offset: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """`affine_of` the batch, which also moves the running statistics.
+
+        Unless overridden, it takes float32 `(2, C)`: each channel's mean and biased variance.
+        """
+        (mean, variance), count = moments, self.block.pixels
+        if norm.momentum is not None:
+            assert norm.running_mean is not None and norm.running_var is not None
+            unbiased = variance * (count / (count - 1))
+            for running, seen in ((norm.running_mean, mean), (norm.running_var, unbiased)):
+                running.lerp_(seen.to(running.dtype), norm.momentum)
+        return affine_of(mean, variance, norm.eps, gain, offset)
 
     @abstractmethod
     def finish(self, kept: Tensor, affine: Tensor, keys: Tensor | None) -> Image:
@@ -116,7 +154,20 @@ class BlockPlan(ABC):
 
     @abstractmethod
     def sums(self, kept: Tensor, dy: Tensor, affine: Tensor, keys: Tensor | None) -> Tensor:
-        """float32 `(2, C)`: each channel's sums of `g` and of `g * (a - centre)`."""
+        """Each channel's sums of `g` and of `g * (a - centre)`, for the next two methods."""
+
+    def totals(self, sums: Tensor) -> Tensor:
+        """As float32 `(2, C)`."""
+        return sums
+
+    def slopes(self, sums: Tensor, affine: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The slopes of a norm by the batch's statistics, and the gradients of its gain and offset."""
+        offset_grad, moment = self.totals(sums)
+        gain_grad = moment * inverse
+        through_statistics = torch.stack([offset_grad, gain_grad * inverse]) * (
+            affine[1] / -self.block.pixels
+        )
+        return torch.cat([affine[:2], through_statistics]), gain_grad, offset_grad
 
     @abstractmethod
     def backward(

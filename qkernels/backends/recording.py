@@ -64,6 +64,10 @@ class RecordingPlan(Plan):
         self._note("forward")
         return result
 
+    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        self.inner.forward_into(x, weight, y)
+        self._note("forward")
+
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         result = self.inner.input_grad(dy, weight, bias)
         self._note("input_grad")

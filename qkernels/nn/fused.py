@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from .. import backends, chains
 from ..arguments import describe, is_channels_last
-from ..backends.blocks import Block
+from ..backends.blocks import Block, Norm
 from ..dispatch import autocast_inputs, is_eager
 from ..problem import Problem
 from .converter import QConverter
-from .folded_converter import can_fold, fold
-from .stages import Stage, is_unwatched, take_stage
+from .folded_converter import fold
+from .stages import Stage, is_unwatched, take_stages
 
 _MOST_CHAINS = 1024
 _chains: dict[tuple[Any, ...], list[Block] | None] = {}
@@ -53,12 +53,14 @@ def run_fused(modules: Iterable[nn.Module], x: Any) -> Any:
     while waiting:
         before = list(waiting)
         converter = waiting.popleft() if type(waiting[0]) is QConverter and is_unwatched(waiting[0]) else None
-        stages = list(iter(lambda: take_stage(waiting), None))
+        stages = take_stages(waiting)
         taken = before[: len(before) - len(waiting)]
         if not taken:
             x = waiting.popleft()(x)
             continue
         y = _run_chain(x, converter, stages) if stages and isinstance(x, Tensor) else None
+        if y is None and converter is not None:  # the stages may still be fused without it
+            y, waiting = converter(x), deque(before[1:])
         x = _run_separately(taken, x) if y is None else y
     return x
 
@@ -81,11 +83,10 @@ def _run_chain(x: Tensor, converter: Any, stages: list[Stage]) -> Tensor | None:
     """None if the separate modules must do it. They also say what is wrong with a bad call."""
     if x.device.type not in ("cpu", "cuda") or not x.numel():
         return None
-    if converter is not None and can_fold(converter, stages[0], x):
-        x, first = fold(converter, stages[0], x)
-        stages = [first, *stages[1:]]
-    elif converter is not None:
-        x = converter(x)
+    if converter is not None:
+        if not (folded := fold(converter, stages[0], x)):
+            return None
+        x, stages = folded[0], [folded[1], *stages[1:]]
 
     x, *cast = autocast_inputs(x, *(t for s in stages for t in (s.conv.weight, s.conv.bias)))
     parameters = [
@@ -108,13 +109,13 @@ def _uses_batch(norm: Any) -> bool:
     return norm.training or norm.running_mean is None
 
 
-def _start(norm: Any) -> chains.Norm:
+def _start(norm: Any) -> Norm:
     """Counts the batch, as the stock norm's `forward` does."""
     momentum = None
     if norm.training and norm.track_running_stats and norm.running_mean is not None:
         norm.num_batches_tracked.add_(1)
         momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
-    return chains.Norm(norm.eps, _uses_batch(norm), momentum, norm.running_mean, norm.running_var)
+    return Norm(norm.eps, _uses_batch(norm), momentum, norm.running_mean, norm.running_var)
 
 
 def _outline(tensor: Tensor | None) -> Any:

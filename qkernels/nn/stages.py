@@ -69,9 +69,12 @@ def _is_mean(module: Any, dims: int) -> bool:
     return getattr(module, "is_global_average", False)
 
 
-def take_stage(modules: deque[Any]) -> Stage | None:
-    """Removes the longest stage from the front, if one starts there."""
+def take_stages(modules: deque[Any]) -> list[Stage]:
+    """Removes from the front as many stages as there are, each as long as it can be."""
+    return list(iter(lambda: _take_stage(modules), None))
 
+
+def _take_stage(modules: deque[Any]) -> Stage | None:
     def is_next(*kinds: type) -> bool:
         while modules and type(modules[0]) is nn.Identity and is_unwatched(modules[0]):
             modules.popleft()

@@ -1,3 +1,5 @@
+from copy import deepcopy
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from qkernels.models import ACSCNN, CNN3D, CNN25D, MODELS, QCNN
 from qkernels.models.acs import ACSConv3d
 from qkernels.models.pooling import GlobalAverage, halve
 
+from ..nn.fused_cases import assert_same, outcome
 from ..pipelines.files import cuda
 
 
@@ -39,8 +42,19 @@ def test_qcnn_returns_the_real_part_of_six_quaternion_layers():
     network.head.register_forward_hook(lambda module, inputs, output: outputs.append(output))
     with qkernels.record() as passes:
         logits = network(torch.randn(2, 1, 8, 8, 8))
-    assert [p.weight_shape[0] // 4 for p in passes] == [12, 25, 51, 102, 51, 3]
+    assert [p.weight_shape[0] // 4 for p in passes if p.form.endswith("fused")] == [12, 25, 51, 102]
+    assert [p.weight_shape[0] // 4 for p in passes[-2:]] == [51, 3]
     assert torch.equal(logits, outputs[0].chunk(4, 1)[0])
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("size", [8, 13])
+def test_qcnn_equals_its_separate_modules(size, training):
+    torch.manual_seed(0)
+    network, volumes = QCNN(3, size, dropout=0).train(training), torch.randn(4, 1, size, size, size)
+    with qkernels.use_backend("torch"):
+        exact = outcome(deepcopy(network).double(), volumes.double())
+    assert_same(outcome(network, volumes), exact)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])

@@ -37,21 +37,35 @@ hamilton = partial(block, product="hamilton")
 CASES = {
     "one": Case(lambda: block(12, 20), (3, 12, 9, 11)),
     "hamilton": Case(lambda: hamilton(12, 20) + hamilton(20, 8), (2, 12, 10, 7)),
-    "pooled-odd": Case(lambda: [*block(8, 20), nn.AvgPool2d(2), *block(20, 12), nn.AvgPool2d((1, 2))], (2, 8, 11, 15)),
+    "pooled-odd": Case(
+        lambda: [*block(8, 20), nn.AvgPool2d(2), *block(20, 12), nn.AvgPool2d((1, 2))], (2, 8, 11, 15)
+    ),
     "global-pool": Case(lambda: [*block(8, 12), *block(12, 28), nn.AdaptiveAvgPool2d(1)], (3, 8, 8, 6)),
     "strided": Case(lambda: block(8, 12, 5, 2, stride=2) + block(12, 8, 1, 0, stride=2), (3, 8, 13, 12)),
     "grouped": Case(
         lambda: block(16, 24, groups=2) + block(24, 24, groups=6) + block(24, 8, dilation=2), (2, 16, 7, 8)
     ),
     "leaky-plain-norm": Case(
-        lambda: [QConv2d(4, 8, 3, bias=False), nn.LeakyReLU(0.2), QBatchNorm2d(8, affine=False, momentum=None)],
+        lambda: [
+            QConv2d(4, 8, 3, bias=False),
+            nn.LeakyReLU(0.2),
+            QBatchNorm2d(8, affine=False, momentum=None),
+        ],
         (2, 4, 8, 9),
     ),
     "1d": Case(
-        lambda: [QConv1d(8, 12, 4, padding="same"), nn.ReLU(), QBatchNorm1d(12), nn.AvgPool1d(4), QConv1d(12, 4, 3)],
+        lambda: [
+            QConv1d(8, 12, 4, padding="same"),
+            nn.ReLU(),
+            QBatchNorm1d(12),
+            nn.AvgPool1d(4),
+            QConv1d(12, 4, 3),
+        ],
         (3, 8, 70),
     ),
-    "3d": Case(lambda: [QConv3d(8, 12, 3, padding=1), nn.ReLU(), QBatchNorm3d(12), nn.AvgPool3d(2)], (2, 8, 5, 6, 9)),
+    "3d": Case(
+        lambda: [QConv3d(8, 12, 3, padding=1), nn.ReLU(), QBatchNorm3d(12), nn.AvgPool3d(2)], (2, 8, 5, 6, 9)
+    ),
     "real-3d-no-norm": Case(
         lambda: [
             *(nn.Conv3d(1, 19, 3, padding=1), nn.ReLU(), nn.AvgPool3d(2)),
@@ -64,7 +78,7 @@ CASES = {
         lambda: [nn.Conv2d(3, 8, 3), nn.ReLU(), nn.BatchNorm2d(8), *block(8, 8)], (2, 3, 9, 8)
     ),
     "converter": Case(lambda: [QConverter(6), *block(24, 12), *block(12, 8)], (3, 1, 6, 6, 6)),
-}  # fmt: skip
+}
 
 
 def build(case, training=True):

@@ -1,6 +1,7 @@
 import pickle
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -49,7 +50,7 @@ def random_cases(draw):
     options = {} if real else {"product": draw(st.sampled_from(["separable", "hamilton"]))}
     kind = getattr(nn, f"Conv{dims}d") if real else getattr(qkernels, f"QConv{dims}d")
     makers = []
-    for inputs, outputs in zip(widths, widths[1:], strict=False):
+    for inputs, outputs in pairwise(widths):
         kernel, groups = (
             draw(st.sampled_from([1, 2, 3, 3, 3])),
             draw(st.sampled_from([1, unit // (1 if real else 4)])),
@@ -249,8 +250,6 @@ def test_pruned_and_parametrised_weights_are_used():
         nn.AvgPool2d(3),
         nn.AvgPool2d(2, 1),
         nn.Dropout(1),
-    ]
-    + [
         nn.AvgPool2d(2, padding=1),
         nn.AvgPool2d(2, ceil_mode=True),
         QConv2d(8, 8, 3, 1, 1, padding_mode="reflect"),
@@ -279,12 +278,7 @@ def test_unbatched_empty_and_bad_inputs_behave_as_in_the_separate_modules():
 
 
 def test_threads_give_the_same_bits():
-    (fused, x), results = build(Case(lambda: [*block(32, 32), nn.AvgPool2d(2)], (4, 32, 40, 40))), []
-    workers = [
-        threading.Thread(target=lambda m=deepcopy(fused): results.append(outcome(m, x))) for _ in range(3)
-    ]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
+    fused, x = build(Case(lambda: [*block(32, 32), nn.AvgPool2d(2)], (4, 32, 40, 40)))
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(outcome, [deepcopy(fused) for _ in range(3)], [x] * 3))
     torch.testing.assert_close(results[1:], results[:2], rtol=0, atol=0)

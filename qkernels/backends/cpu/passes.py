@@ -68,6 +68,9 @@ class KernelPlan(Plan):
         run(self._planned("forward").call.convolve, plain(sampled(x, self._skips)), weight, bias, plain(y))
         return y
 
+    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+        run(self._planned("forward").call.convolve, plain(sampled(x, self._skips)), weight, None, plain(y))
+
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dx = self.problem.new_input()
         run(self._planned("input_grad").call.convolve, plain(dy), weight, bias, plain(dx))
