@@ -1,12 +1,12 @@
-"""`pytest bench --benchmark-only`: collects every race and prints one table."""
+"""`pytest bench --benchmark-only`: collects every race and prints the tables."""
 
 import pytest
 
 from .harness import measure
-from .table import speed_table
+from .table import markdown, speed_table
 from .timing import seconds_per_call
 
-_groups = {}
+_groups, _reports = {}, {}
 
 
 def pytest_addoption(parser):
@@ -32,11 +32,20 @@ def compete(benchmark):
     return run
 
 
+@pytest.fixture
+def report():
+    """`report(title, row)` adds a dict to a table of its own."""
+    return lambda title, row: _reports.setdefault(title, []).append(row)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_terminal_summary(terminalreporter, config):
     config._benchmarksession.quiet = True  # its table has no rivals; --benchmark-json still works
     yield
     if _groups:
         rivals = "eager and compiled" if config.getoption("--compiled") else "eager only; see --compiled"
-        terminalreporter.section(f"forward plus backward, against the fastest stock form ({rivals})")
+        terminalreporter.section(f"against the fastest stock form ({rivals})")
         terminalreporter.write_line(speed_table(_groups))
+    for title, rows in _reports.items():
+        terminalreporter.section(title)
+        terminalreporter.write_line(markdown(rows))
