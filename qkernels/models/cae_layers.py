@@ -3,15 +3,26 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..functional import qconv3d, qconv_transpose3d
+
 
 def tied_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """A 3×3×3 convolution with the weight's channel axes swapped and each filter left as it is."""
-    return F.conv3d(x, weight.transpose(0, 1), bias, padding=1)
+    return qconv3d(x, weight.transpose(0, 1), bias, padding=1, product="real")
 
 
 def unpool_tied_conv(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Equals `tied_conv(F.interpolate(x, scale_factor=2), weight, bias)`, without the repeated voxels."""
-    return F.conv_transpose3d(x, _folded(weight), bias, stride=2, padding=1)
+    spread = _folded(weight)
+    if weight.shape[1] > 1:
+        return qconv_transpose3d(x, spread, bias, stride=2, padding=1, product="real")
+    # One output channel would leave the kernels' vectors almost empty. Instead, the eight voxels round each
+    # corner of the input's grid are eight channels, each from the 2×2×2 inputs that meet there.
+    taps = spread.view(-1, 2, 2, 2, 2, 2, 2).flip(1, 3, 5).permute(2, 4, 6, 0, 1, 3, 5).flatten(0, 2)
+    corners = qconv3d(x, taps, bias.expand(8), padding=1, product="real")
+    shuffled = corners.unflatten(1, (2, 2, 2)).permute(0, 4, 1, 5, 2, 6, 3)
+    voxels = shuffled.reshape(x.shape[0], 1, *(2 * edge for edge in corners.shape[2:]))
+    return voxels[..., 1:-1, 1:-1, 1:-1].contiguous()
 
 
 def _folded(weight: Tensor) -> Tensor:

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from .cae_fields import EVERY_VOXEL, Lattice, along_axes, sample, spline_weights, voxel_indices
 
-FIELDS = 5  # a displacement along each axis, brightness and contrast
+FIELDS, BRIGHTNESS = 5, 3  # a displacement along each axis, then brightness and contrast
 PERCENT = 100  # codes measure the difference between images in percent of the intensity range
-_BRIGHTNESS, _CONTRAST, _PIVOT = 0.1, 0.3, 0.7  # make one unit of each field change an image about as much
+_GAIN, _BEND, _PIVOT = 0.1, 0.3, 0.7  # so that one unit of any field changes an image about as much
 _CORNERS = ((0, 0, 0), (1, 1, 1), (0, 1, 1), (1, 0, 0), (1, 0, 1), (0, 1, 0), (1, 1, 0), (0, 0, 1))
 # Whole steps reach the optimum. The shrinking ones average the lattices' slightly different optima.
 _STEPS = (1, 1, 1, 1, 1, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5, 1 / 6, 1 / 7)
@@ -59,7 +59,7 @@ class TemplateAutoencoder(nn.Module):
         moves, brightness, contrast = fields.split((3, 1, 1), dim=1)
         places = voxel_indices(self.shape, lattice, fields).add(moves, alpha=self.spacing / 4)
         moved = sample(template, places)
-        return moved * (1 + _BRIGHTNESS * brightness[:, 0] + _CONTRAST * contrast[:, 0] * (_PIVOT - moved))
+        return moved * (1 + _GAIN * brightness[:, 0] + _BEND * contrast[:, 0] * (_PIVOT - moved))
 
     def render(self, template: Tensor, fields: Tensor, lattice: Lattice = EVERY_VOXEL) -> Tensor:
         """The same from the fields at the nodes."""

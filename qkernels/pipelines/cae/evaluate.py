@@ -58,8 +58,8 @@ def evaluate(
             f"{len(lost)} of the run's scans are no longer where they were, such as {lost[0].path}: "
             "name a CSV that lists them after the run"
         )
-    volumes = _volumes(rows, first)
-    sides = _sides(rows, volumes, known)
+    volumes = checked_volumes(rows, first)
+    sides = sides_in_run(rows, volumes, known)
     scored = [number for number, side in enumerate(sides) if test or side != "test"]
     if not scored:
         raise PipelineError(f"{sheet} lists only test scans: leave out --no-test")
@@ -124,7 +124,8 @@ def _check_folder(folder: Path, sheet: Path) -> None:
         raise PipelineError(f"{folder} holds {taken[0]}, and no earlier evaluation: choose another --out")
 
 
-def _volumes(rows: Sequence[Row], coder: Autoencoder) -> np.ndarray:
+def checked_volumes(rows: Sequence[Row], coder: Autoencoder) -> np.ndarray:
+    """The rows' scans on the run's grid, in a temporary file. One error lists those that are refused."""
     if faults := [f"{row.place}: {row.fault}" for row in rows if row.fault]:
         raise preparation.refusal(faults)
     if not rows:
@@ -136,7 +137,7 @@ def _volumes(rows: Sequence[Row], coder: Autoencoder) -> np.ndarray:
     return volumes
 
 
-def _sides(rows: Sequence[Row], volumes: np.ndarray, known: Sequence[Row]) -> np.ndarray:
+def sides_in_run(rows: Sequence[Row], volumes: np.ndarray, known: Sequence[Row]) -> np.ndarray:
     """Each scan's split in the run, known by its voxels or else by its path."""
     sides = {
         key: row.columns["split"]

@@ -11,14 +11,16 @@ from torch import Tensor
 
 from ...models import TemplateAutoencoder
 from ...models.cae_fields import along_axes
-from ...models.cae_template import FIELDS, PERCENT
+from ...models.cae_template import BRIGHTNESS, FIELDS, PERCENT
 
 Operator = Callable[[Tensor], Tensor]  # from and to `(K, FIELDS, *nodes)`
 
 _TAPER = 4.0  # nodes: 32 mm on either of `prepare`'s grids
 _UNTAPERED = 0.3  # the share of the covariance that keeps its long reach
 _PRIOR_REACH, _PRIOR_VARIANCE = 2.5, 0.1  # random smooth fields, which count as much as one scan
-_FLOOR = 1e-3  # keeps both matrices of full rank, however few the scans and however plain the template
+_GAIN_VARIANCE = 1.0  # of the whole scan's brightness, which may vary though the training scans' does not
+# These keep both matrices of full rank, however few the scans and however plain the template.
+_COVARIANCE_FLOOR, _METRIC_FLOOR = 1e-3, 5e-5
 _SPARE, _ITERATIONS = 50, 4
 _TOGETHER = 4  # vectors in one product, which bounds its memory
 
@@ -56,8 +58,10 @@ def _covariance(deviations: Tensor) -> Operator:
         near = by_node.mT @ scores.view(len(by_node), len(samples), -1)
         far = vectors.flatten(1) @ flat.T @ flat
         seen = torch.lerp(near.permute(2, 1, 0).flatten(1), far, _UNTAPERED).view_as(vectors)
-        guessed = _PRIOR_VARIANCE * along_axes(vectors, prior) + _FLOOR * len(samples) * vectors
-        return (seen + guessed) / len(samples)
+        guessed = _PRIOR_VARIANCE * along_axes(vectors, prior) + _COVARIANCE_FLOOR * len(samples) * vectors
+        result = (seen + guessed) / len(samples)
+        result[:, BRIGHTNESS] += _GAIN_VARIANCE * vectors[:, BRIGHTNESS].sum((1, 2, 3), keepdim=True)
+        return result
 
     return _in_parts(apply)
 
@@ -69,7 +73,7 @@ def _metric(model: TemplateAutoencoder) -> Operator:
     at_voxels = along_axes(model.mean_fields[None], splines).requires_grad_()
     # Each voxel depends on its own fields alone, so one gradient holds the whole Jacobian.
     (slopes,) = torch.autograd.grad(model.paint(model.template.detach(), at_voxels, lattice).sum(), at_voxels)
-    floor = _FLOOR * FIELDS * slopes.square().mean() / model.mean_fields[0].numel() / 100
+    floor = _METRIC_FLOOR * slopes.square().mean() / model.mean_fields[0].numel()
 
     def apply(vectors: Tensor) -> Tensor:
         changes = (along_axes(vectors, splines) * slopes).sum(1, keepdim=True)

@@ -5,7 +5,7 @@ from ..recipes import Optimisation
 # Its epochs only refine the template; `registration` and `modes` have done the rest before them.
 DEFAULT = Optimisation(
     name="default",
-    epochs=3,
+    epochs=2,
     batch_size=2,
     learning_rate=2e-3,
     weight_decay=0.0,
@@ -13,10 +13,10 @@ DEFAULT = Optimisation(
     schedule="cosine",
     decay=None,
 )
-# The paper gives its network and its loss, but no optimiser or schedule.
+# The paper gives its network and its loss, but no optimiser or schedule. The rate is that of depth 4.
 PAPER = Optimisation(
     name="paper",
-    epochs=20,
+    epochs=30,
     batch_size=1,
     learning_rate=2e-3,
     weight_decay=0.0,

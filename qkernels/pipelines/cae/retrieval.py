@@ -9,8 +9,7 @@ import numpy as np
 from .. import progress, sheets, store
 from ..errors import PipelineError
 from . import baselines, cohort, columns, trained
-from .evaluate import _sides as sides_in_run
-from .evaluate import _volumes as checked_volumes
+from .evaluate import checked_volumes, sides_in_run
 from .nearest import Nearest
 
 USUAL_COLUMNS = ("age", "sex")
@@ -102,8 +101,8 @@ def measure(
     for which, filled in ({"": np.ones(len(used), bool)} | having).items():
         if filled[gallery].sum() <= count or not filled[queries].any():
             raise PipelineError(
-                f"{sheet} has {filled[gallery].sum()} of the run's training scans and {filled[queries].sum()} "
-                f"{split} scans{which}, but needs over {count} and at least 1: list more, or change --count "
+                f"{sheet} has {filled[gallery].sum()} of the run's training scans and {filled[queries].sum()}"
+                f" {split} scans{which}, but needs over {count} and at least 1: list more, or change --count "
                 "or --split"
             )
     if not names:

@@ -71,6 +71,10 @@ class Reconstruction(Task):
         modes.choose(model, fields)
         progress.say(f"That took {progress.duration(time.perf_counter() - start)}")
 
+    def rate_factor(self, parameter: str) -> float:
+        """Depth 1 has 29 weights, which must move far; the deep networks' ReLUs die at such a rate."""
+        return 2.0 ** (4 - self.arguments["depth"]) if self.model_name == "cae3d" else 1.0
+
     def loss(self, model: nn.Module, indices: Tensor) -> Tensor:
         volumes = self._inputs(self.train, indices)
         return F.mse_loss(model(volumes).float(), volumes)
