@@ -8,7 +8,7 @@ from .parser import build_parser
 
 _EXTRA_MODULES = (
     *("filelock", "matplotlib", "rich", "safetensors", "scipy", "sklearn"),
-    *("deepbet", "nibabel", "nilearn", "SimpleITK", "charset_normalizer", "onnx", "onnxscript"),
+    *("deepbet", "nibabel", "nilearn", "SimpleITK", "bs4", "onnx", "onnxscript"),
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..pipelines import catalogue, paper
 from ..pipelines.recipes import RECIPES
-from . import commands, predict
+from . import cae, commands, predict
 from .options import add_rerunning, add_training, path, whole_number
 
 MODEL_NAMES = ("qcnn", "cnn25d", "cnn3d", "acscnn")  # the keys of `models.MODELS`, which would load PyTorch
@@ -55,4 +55,5 @@ def build_parser() -> ArgumentParser:
     add("--size", type=whole_number(4), default=paper.SIZE, help="28 or 64 voxels (default: %(default)s)")
     _add_experiment(compare, recipe="paper", out="comparison")
     add_training(compare, seed="the first run's seed")
+    cae.add_to(subparsers)
     return parser

@@ -61,7 +61,7 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 
 
 def build_model(name: str, arguments: dict[str, Any]) -> nn.Module:
-    known = models.MODELS | getattr(models, "AUTOENCODERS", {})
+    known = models.MODELS | models.AUTOENCODERS
     if name not in known:
         raise PipelineError(f"model {name!r} is none of {', '.join(known)}: upgrade qkernels")
     return known[name](**arguments)
