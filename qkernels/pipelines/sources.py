@@ -74,8 +74,12 @@ def _from_rows(name: str, rows: list[Row], size: int, seed: int, test: bool, fol
     parts = splits.split(rows, seed)
     classes = tuple(sorted({row.label or "" for row in rows}))
     if len(classes) < 2:
-        raise PipelineError(f"every scan is of class {classes[0]!r}, but training needs two classes or more")
-    progress.say(", ".join(f"{len(part)} {side}" for side, part in parts.items()) + " scans")
+        raise PipelineError(
+            f"every scan is of class {classes[0]!r}, but training needs two classes or more: give a CSV "
+            "whose --label column has them, or a folder with a subfolder for each"
+        )
+    counts = ", ".join(f"{len(part)} {side}" for side, part in parts.items())
+    progress.say(f"Scans: {counts}. Classes: {', '.join(classes)}")
     used = [part for side, part in parts.items() if part and (test or side != "test")]
     ordered = [row for part in used for row in part]
 
