@@ -1,6 +1,5 @@
 """An autoencoder whose decoder deforms and shades a template, and whose encoder fits the code to the scan."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -13,7 +12,8 @@ PERCENT = 100  # codes measure the difference between images in percent of the i
 _GAIN, _BEND, _PIVOT = 0.1, 0.3, 0.7  # so that one unit of any field changes an image about as much
 _CORNERS = ((0, 0, 0), (1, 1, 1), (0, 1, 1), (1, 0, 0), (1, 0, 1), (0, 1, 0), (1, 1, 0), (0, 0, 1))
 # Whole steps reach the optimum. The shrinking ones average the lattices' slightly different optima.
-_STEPS = (1, 1, 1, 1, 1, 1, 1 / 2, 1 / 3, 1 / 4, 1 / 5, 1 / 6, 1 / 7)
+_STEPS = (1,) * 10 + (1 / 2, 1 / 3, 1 / 4, 1 / 5, 1 / 6, 1 / 7)
+_DAMPING = 0.5  # of the first step
 
 
 class TemplateAutoencoder(nn.Module):
@@ -68,30 +68,43 @@ class TemplateAutoencoder(nn.Module):
     def encode(self, volumes: Tensor) -> Tensor:
         """`(N, 1, D, H, W)` to the `(N, code_size)` that reconstruct them best. Not differentiable.
 
-        These are Gauss-Newton steps, which need no solve since the modes are orthonormal.
+        These are Levenberg-Marquardt steps, which need no solve since the modes are orthonormal. A step
+        that would worsen the fit is not taken.
         """
         if tuple(volumes.shape[1:]) != (1, *self.shape):
             raise ValueError(
                 f"the input has shape {tuple(volumes.shape)}, but this model takes "
                 f"(N, 1, {', '.join(map(str, self.shape))}): resample the volumes to that grid"
             )
-        with (
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast(volumes.device.type, enabled=False),
-        ):
-            template, volumes = self.template.detach(), volumes.detach()[:, 0]
-            modes = self.modes.to(template.dtype).flatten(1)
-            # A brighter scan has steeper edges, over which a whole step would overshoot.
-            steepness = (volumes.square().sum((1, 2, 3)) / template.square().sum()).nan_to_num().clamp(min=1)
-            codes = template.new_zeros(len(volumes), self.code_size)
-            for number, step in enumerate(_STEPS):
-                lattice = self.lattices[number % len(self.lattices)]
-                fields = self._fields(codes, modes).requires_grad_()
-                images = self.render(template, fields, lattice)
-                errors = (images.detach() - volumes[:, *lattice]) * (PERCENT**2 / math.prod(images.shape[1:]))
-                (slopes,) = torch.autograd.grad(images, fields, errors)
-                codes = codes - step / steepness[:, None] * (slopes.flatten(1) @ modes.T)
+        full_precision = torch.autocast(volumes.device.type, enabled=False)
+        with torch.inference_mode(False), torch.enable_grad(), full_precision:
+            return self._fitted(volumes.detach()[:, 0])
+
+    def _fitted(self, volumes: Tensor) -> Tensor:
+        template = self.template.detach()
+        modes = self.modes.to(template.dtype).flatten(1)
+        # A mode that needs large fields for its change of the image is soonest nonlinear, so is damped most.
+        sizes = torch.linalg.vector_norm(modes, dim=1).square()
+        sizes = (sizes / sizes.mean()).nan_to_num()
+
+        def errors(fields: Tensor, lattice: Lattice) -> Tensor:
+            differences = self.render(template, fields, lattice) - volumes[:, *lattice]
+            return differences.square().mean((1, 2, 3))[:, None] * (PERCENT**2 / 2)
+
+        codes = template.new_zeros(len(volumes), self.code_size)
+        fields, damping = self._fields(codes, modes), torch.full_like(codes[:, :1], _DAMPING)
+        for number, share in enumerate(_STEPS):
+            lattice = self.lattices[number % len(self.lattices)]
+            before = errors(leaf := fields.detach().requires_grad_(), lattice)
+            slopes = torch.autograd.grad(before.sum(), leaf)[0].flatten(1) @ modes.T
+            step = -share * slopes / (1 + damping * sizes)
+            tried = self._fields(codes + step, modes)
+            gain = before.detach() - errors(tried, lattice)
+            promised = -(step * (slopes + step / 2)).sum(1, keepdim=True)
+            damping = damping * torch.where(gain > promised / 2, 1 / 2, 4)
+            # A NaN is no gain, but must not vanish.
+            codes = torch.where(gain < 0, codes, codes + step)
+            fields = torch.where(gain[..., None, None, None] < 0, fields, tried)
         return codes
 
     def decode(self, codes: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...models import TemplateAutoencoder
 from ...models.cae_fields import along_axes
-from ...models.cae_template import BRIGHTNESS, FIELDS, PERCENT
+from ...models.cae_template import BRIGHTNESS, PERCENT
 
 Operator = Callable[[Tensor], Tensor]  # from and to `(K, FIELDS, *nodes)`
 
@@ -20,7 +20,7 @@ _UNTAPERED = 0.3  # the share of the covariance that keeps its long reach
 _PRIOR_REACH, _PRIOR_VARIANCE = 2.5, 0.1  # random smooth fields, which count as much as one scan
 _GAIN_VARIANCE = 1.0  # of the whole scan's brightness, which may vary though the training scans' does not
 # These keep both matrices of full rank, however few the scans and however plain the template.
-_COVARIANCE_FLOOR, _METRIC_FLOOR = 1e-3, 5e-5
+_COVARIANCE_FLOOR, _METRIC_FLOOR = 1e-3, 5e-3
 _SPARE, _ITERATIONS = 50, 4
 _TOGETHER = 4  # vectors in one product, which bounds its memory
 
