@@ -4,9 +4,11 @@ from torch import bfloat16, float16, float32
 
 from tests.shapes import QCNN_LAYERS, RESNET_LAYERS, Case
 
-ROWS = {
+TARGETS = {
     "Q-CNN layers": [(case, bfloat16) for case in QCNN_LAYERS],
     "ResNet layers": [(case, bfloat16) for case in RESNET_LAYERS],
+}
+ROWS = TARGETS | {
     "Other calls": [
         (QCNN_LAYERS[2].but("float16"), float16),
         (QCNN_LAYERS[0].but("float32"), float32),

@@ -3,14 +3,14 @@
 Each raises if it fails, and returns its largest relative error.
 """
 
-from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, product
 
 import torch
 
 import qkernels
-from tests.accuracy import assert_close, check, expected, results, run_pass
+from tests.accuracy import assert_close, check, expected, float32_precision, results, run_pass
+from tests.gpu import blocks
 from tests.shapes import AWKWARD, QCNN_LAYERS, Case
 
 ARITHMETIC = {
@@ -20,19 +20,6 @@ ARITHMETIC = {
     "bfloat16": torch.bfloat16,
 }
 _ODD = Case("odd-widths", 5, 100, 204, (24, 32))
-
-
-@contextmanager
-def float32_precision(tf32):
-    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
-    before = [setting.fp32_precision for setting in settings]
-    for setting in settings:
-        setting.fp32_precision = "tf32" if tf32 else "ieee"
-    try:
-        yield
-    finally:
-        for setting, value in zip(settings, before, strict=True):
-            setting.fp32_precision = value
 
 
 def accuracy(case, arithmetic, channels_last, device):
@@ -136,6 +123,40 @@ def huge(channels_last, device):
     return assert_close([y[ends], dx[ends], dw, db], expected(case, *small))
 
 
+def block_checks():
+    checks = {}
+    # Three of these modes in turn on each case.
+    turns = cycle(
+        [
+            (True, False, False),
+            (True, True, True),
+            (True, True, False),
+            (False, False, True),
+            (False, True, False),
+        ]
+    )
+    for name, (training, last, cudnn) in zip(
+        [name for name in blocks.CASES for _ in range(3)], turns, strict=False
+    ):
+        title = f"{name}{' inference' * (not training)}{' channels-last' * last}{' after cuDNN' * cudnn}"
+        checks[title] = partial(blocks.accuracy, name, training, last, cudnn)
+    for name, dtype, last in product(blocks.SHORT, ("float16", "bfloat16"), (False, True)):
+        title = f"{name} {dtype}{' channels-last' * last}"
+        checks[title] = partial(blocks.short_floats, name, ARITHMETIC[dtype], last, last)
+    for other in (False, True):
+        checks[f"dropout{' channels-last' * other}"] = partial(blocks.dropout, 2, other)
+        checks[f"large mean{' after cuDNN' * other}"] = partial(blocks.large_mean, other)
+        checks[f"NaN{' after cuDNN' * other}"] = partial(blocks.nan, "block", other, other)
+        checks[f"past 2³¹ elements{' thin' * other}"] = partial(blocks.huge, other)
+    checks |= {
+        "NaN thin": partial(blocks.nan, "thin", False, False),
+        "Q-CNN": partial(blocks.qcnn, 8),
+        "Q-CNN graph replay": blocks.graph_replay,
+        "autoencoder": partial(blocks.autoencoder, 3, (2, 1, 16, 16, 24)),
+    }
+    return {f"fused {name}": check for name, check in checks.items()}
+
+
 def all_checks():
     """Functions of the device, by name."""
     modes = list(product(ARITHMETIC, (False, True)))
@@ -147,22 +168,26 @@ def all_checks():
         f"{case} {arithmetic}{' channels-last' * last}": partial(accuracy, case, arithmetic, last)
         for case, arithmetic, last in calls
     }
-    return checks | {
-        "every form": partial(every_form, _ODD, torch.bfloat16, False),
-        "every form channels-last": partial(every_form, _ODD, torch.bfloat16, True),
-        "compiled graphs": partial(compiled_graphs, _ODD.but("new", inputs=44), torch.bfloat16),
-        "side stream": partial(side_stream, _ODD, torch.bfloat16),
-        "graph replay": partial(graph_replay, _ODD.but("new", inputs=40), torch.bfloat16, False),
-        "graph replay after tuning": partial(
-            graph_replay, Case("deep", 32, 512, 512, (7, 7), product="hamilton"), torch.bfloat16, True
-        ),
-        "1,000 repeats": partial(repeats, _ODD, torch.bfloat16, 1000),
-        "tuning leaves no trace": partial(
-            tuning_leaves_no_trace, Case("narrow", 3, 16, 24, (20, 24)), torch.float16
-        ),
-        "past 2³¹ elements": partial(huge, False),
-        "past 2³¹ elements channels-last": partial(huge, True),
-    }
+    return (
+        checks
+        | block_checks()
+        | {
+            "every form": partial(every_form, _ODD, torch.bfloat16, False),
+            "every form channels-last": partial(every_form, _ODD, torch.bfloat16, True),
+            "compiled graphs": partial(compiled_graphs, _ODD.but("new", inputs=44), torch.bfloat16),
+            "side stream": partial(side_stream, _ODD, torch.bfloat16),
+            "graph replay": partial(graph_replay, _ODD.but("new", inputs=40), torch.bfloat16, False),
+            "graph replay after tuning": partial(
+                graph_replay, Case("deep", 32, 512, 512, (7, 7), product="hamilton"), torch.bfloat16, True
+            ),
+            "1,000 repeats": partial(repeats, _ODD, torch.bfloat16, 1000),
+            "tuning leaves no trace": partial(
+                tuning_leaves_no_trace, Case("narrow", 3, 16, 24, (20, 24)), torch.float16
+            ),
+            "past 2³¹ elements": partial(huge, False),
+            "past 2³¹ elements channels-last": partial(huge, True),
+        }
+    )
 
 
 def rehearsal_checks():

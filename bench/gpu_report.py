@@ -1,7 +1,7 @@
 """Checks and times the Triton kernels on this machine's GPU, and writes a report to send us.
 
-python -m bench.gpu_report               # everything, in eight minutes at most
-python -m bench.gpu_report check         # one part
+python -m bench.gpu_report               # the checks and the targets, in eight minutes at most
+python -m bench.gpu_report check         # one part: check, models, or speed for every layer
 python -m bench.gpu_report --rehearse    # on the CPU, with tiny shapes
 """
 
@@ -21,6 +21,7 @@ from tests.shapes import Case
 from .table import markdown, speed_table
 
 _BYTES_PER_WORKER = 3 * 2**30
+_NETWORKS = "Whole networks"
 _contest = None  # a worker's own
 
 
@@ -61,11 +62,12 @@ def _run_check(check, device):
 def _advance(step, *arguments):
     """Runs one step of this worker's contest."""
     global _contest
+    from .gpu_models import Heat, ModelContest
     from .gpu_speed import Contest
 
     if step == "start":
         _contest = None
-        _contest = Contest(*arguments)
+        _contest = (ModelContest if isinstance(arguments[0], Heat) else Contest)(*arguments)
         return _contest.compile_ours()
     try:
         return getattr(_contest, step)()
@@ -85,8 +87,12 @@ class Report:
 
     def write(self):
         sections = ["# qkernels on a GPU", self.heading]
-        if self.speeds:
-            sections += ["## Forward plus backward, against the fastest stock form", speed_table(self.speeds)]
+        if _NETWORKS in self.speeds:
+            from .gpu_models import model_table
+
+            sections += [f"## {_NETWORKS}", model_table(self.speeds[_NETWORKS])]
+        if layers := {title: results for title, results in self.speeds.items() if title != _NETWORKS}:
+            sections += ["## Forward plus backward, against the fastest stock form", speed_table(layers)]
         if self.checks:
             sections += [f"## {len(self.checks)} checks passed", markdown(self.checks)]
         sections += [f"## Failed: {name}\n\n```\n{why}```" for name, why in self.failures]
@@ -134,7 +140,7 @@ class Report:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", nargs="?", choices=["check", "speed"])
+    parser.add_argument("part", nargs="?", choices=["check", "models", "speed"])
     parser.add_argument("--only", nargs="+", default=[""], help="the calls and checks whose names start so")
     parser.add_argument("--eager", action="store_true", help="leave out the torch.compile rivals")
     parser.add_argument("--minutes", type=float, default=7.8, help="stop after this long")
@@ -145,18 +151,19 @@ def main():
         os.environ["TRITON_INTERPRET"] = "1"
     elif not torch.cuda.is_available():
         parser.error("PyTorch sees no CUDA GPU; --rehearse runs the report on the CPU")
-    from . import gpu_cases, gpu_checks
+    from . import gpu_cases, gpu_checks, gpu_models
 
-    rows = (
-        {"Rehearsal": [(Case("tiny", 1, 4, 4, (2, 2)), torch.float32)]} if args.rehearse else gpu_cases.ROWS
-    )
+    rows = gpu_cases.ROWS if args.part == "speed" else gpu_cases.TARGETS
+    if args.rehearse:
+        rows = {"Rehearsal": [(Case("tiny", 1, 4, 4, (2, 2)), torch.float32)]}
+    timed = {"models": {_NETWORKS: gpu_models.heats(args.rehearse)}, "speed": rows}
     checks = gpu_checks.rehearsal_checks() if args.rehearse else gpu_checks.all_checks()
     only, path = tuple(args.only), args.out or Path("gpu-report", f"{args.part or 'all'}.md")
     report = Report(path, "cpu" if args.rehearse else "cuda", args.minutes)
     try:
-        if args.part != "speed":
+        if args.part in (None, "check"):
             report.check({name: check for name, check in checks.items() if name.startswith(only)})
-        if args.part != "check":
+        for rows in (rows for part, rows in timed.items() if args.part in (None, part)):
             calls = [
                 (title, *call) for title in rows for call in rows[title] if call[0].name.startswith(only)
             ]

@@ -39,7 +39,7 @@ def _gpu_seconds(step, device):
     return stopwatch.host_and_gpu_seconds(step)[1] if device == "cuda" else seconds_per_call(step, 1, device)
 
 
-def _peak_bytes(step, device):
+def peak_bytes(step, device):
     if device != "cuda":
         return 0
     torch.cuda.reset_peak_memory_stats()
@@ -104,8 +104,8 @@ class Contest:
             * sum(map(prod, (problem.input_shape, problem.output_shape, problem.weight_shape)))
         )
         bandwidth, rate = ceilings(self.dtype, device)
-        peak = min(_peak_bytes(step, device) for step in self.stock.values())
-        peaks = [_peak_bytes(step, device) for name, step in self.ours.items() if "Triton" not in name]
+        peak = min(peak_bytes(step, device) for step in self.stock.values())
+        peaks = [peak_bytes(step, device) for name, step in self.ours.items() if "Triton" not in name]
         return {
             "Forms chosen": ", ".join(chosen[stage] for stage in STAGES),
             "Triton only, ms": f"{result.times['ours Triton only'] * 1e3:.3f}",

@@ -26,6 +26,19 @@ def poisoned_buffers():
         torch.use_deterministic_algorithms(before)
 
 
+@contextmanager
+def float32_precision(tf32):
+    settings = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)
+    before = [setting.fp32_precision for setting in settings]
+    for setting in settings:
+        setting.fp32_precision = "tf32" if tf32 else "ieee"
+    try:
+        yield
+    finally:
+        for setting, value in zip(settings, before, strict=True):
+            setting.fp32_precision = value
+
+
 def results(function, x, weight, bias, dy):
     """The output and the gradients."""
     y = function(x, weight, bias)

@@ -32,4 +32,4 @@ def test_the_report_can_be_rehearsed(tmp_path):
     run("bench.gpu_report", "--rehearse", "--eager", "--out", str(tmp_path / "report.md"))
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     assert "4 checks passed" in report
-    assert "Roofline" in report
+    assert all(text in report for text in ("Roofline", "qcnn-step", "cae-encode", "cae-step"))

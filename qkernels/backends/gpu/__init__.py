@@ -1,13 +1,13 @@
 """The "triton" back end. Triton itself is imported with the first plan."""
 
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 
 from ...problem import Problem
-from ..base import Plan
+from ..base import Plan, say_once
 from ..blocks import Block, BlockPlan
 
 
@@ -58,5 +58,18 @@ def plan(problem: Problem, forced: bool) -> Plan:
     return TunedPlan(problem, forced)
 
 
+@lru_cache(maxsize=1024)
 def block_plan(block: Block, forced: bool) -> BlockPlan | None:
-    return None
+    from .fused import TritonBlockPlan
+
+    plan = TritonBlockPlan(block, forced)
+    try:
+        plan.compile_ahead()
+    except Exception as error:  # such as a cache that Triton cannot write, or a card it fails on
+        if forced:
+            raise
+        say_once(
+            f"qkernels runs a block's modules separately, as Triton failed to build its kernels: {error}"
+        )
+        return None
+    return plan

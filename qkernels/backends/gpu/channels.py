@@ -1,9 +1,7 @@
 """One-pass kernels over a tensor's channels: a mix with its bias, and sums."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from math import gcd, prod
-from typing import Any
 
 import torch
 import triton
@@ -12,12 +10,14 @@ from torch import Tensor
 
 from ...problem import Problem, Sizes, dense_strides
 from ...products import REAL, Matrix
+from ..base import channel_sums
 from .correlation import sum_channels
-from .launch import ALIGNMENT, INT32_ROOM, Launch
-from .lowering import Layout
+from .launch import ALIGNMENT, INT32_ROOM, Launch, Launches
+from .lowering import Layout, laid_out
 from .registers import mix_row
 from .specs import Axis, Mix, Operand, Tile
 
+FEW = 2**23  # elements below which an extra launch costs more than a slow pass
 _BLOCK = tl.constexpr(1024)
 _SUM_PROGRAMS = 512
 
@@ -29,6 +29,8 @@ class _MixSpec:
     channels_last: bool
     run: int
     has_bias: bool
+    factors_before: bool
+    factors_after: bool
     wide: bool
 
 
@@ -36,6 +38,7 @@ class _MixSpec:
 def _mix(
     source: tl.tensor,
     bias: tl.tensor,
+    factors: tl.tensor,
     result: tl.tensor,
     runs: tl.tensor,
     area: tl.tensor,
@@ -50,24 +53,39 @@ def _mix(
     channel = start + lane if S.channels_last else start // area
     parts = ()
     for part in tl.static_range(S.mix.rows):
-        parts = parts + (tl.load(source + offset + runs * (part * S.run), run < total, 0.0).to(tl.float32),)
+        values = tl.load(source + offset + runs * (part * S.run), run < total, 0.0).to(tl.float32)
+        if S.factors_before:
+            values *= tl.load(factors + part * S.width + channel).to(tl.float32)
+        parts = parts + (values,)
     for part in tl.static_range(S.mix.rows):
         values = mix_row(parts, S.mix, part)
+        if S.factors_after:
+            values *= tl.load(factors + part * S.width + channel).to(tl.float32)
         if S.has_bias:
             values += tl.load(bias + part * S.width + channel).to(tl.float32)
         tl.store(result + offset + runs * (part * S.run), values, run < total)
 
 
 def lower_mix(
-    matrix: Matrix, shape: Sizes, channels_last: bool, has_bias: bool, dtype: torch.dtype
+    matrix: Matrix,
+    shape: Sizes,
+    channels_last: bool,
+    dtype: torch.dtype,
+    has_bias: bool,
+    before: bool = False,
+    after: bool = False,
 ) -> Launch:
     """For a square matrix of signs, and dense, aligned tensors."""
     width, area = shape[1] // len(matrix), 1 if channels_last else prod(shape[2:])
     run = gcd(width if channels_last else area, ALIGNMENT // dtype.itemsize)
-    spec = _MixSpec(Mix(matrix), width, channels_last, run, has_bias, prod(shape) >= INT32_ROOM)
+    spec = _MixSpec(
+        Mix(matrix), width, channels_last, run, has_bias, before, after, prod(shape) >= INT32_ROOM
+    )
     count = prod(shape) // len(matrix)
     integers = (width * area // run, area, count // run)
-    return Launch(_mix, triton.cdiv(count, _BLOCK.value), (dtype,) * 3, integers, spec, (True, False, True))
+    return Launch(
+        _mix, triton.cdiv(count, _BLOCK.value), (dtype,) * 4, integers, spec, (True, False, False, True)
+    )
 
 
 @dataclass(frozen=True)
@@ -116,28 +134,35 @@ class ChannelKernels:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self._bound: dict[tuple[Any, ...], tuple[Callable[..., None], Any]] = {}
+        self._bound = Launches(problem.device)
 
-    def mix(self, matrix: Matrix, tensor: Tensor, bias: Tensor | None, in_place: bool = False) -> Tensor:
-        p, key = self.problem, (matrix, tensor.shape, bias is not None)
-        if key not in self._bound:
+    def mix(
+        self,
+        matrix: Matrix,
+        tensor: Tensor,
+        bias: Tensor | None,
+        in_place: bool = False,
+        before: Tensor | None = None,
+        after: Tensor | None = None,
+    ) -> Tensor:
+        """`matrix` applied to the parts, plus `bias`. Each channel may be scaled `before` or `after` it."""
+        p, factors = self.problem, after if before is None else before
+        key = (matrix, tensor.shape, bias is not None, before is not None, after is not None)
+        if (bound := self._bound.get(key)) is None:
             launch = lower_mix(
-                matrix, tuple(tensor.shape), p.channels_last or not p.kernel, bias is not None, p.dtype
+                matrix, tuple(tensor.shape), p.channels_last or not p.kernel, p.dtype, *key[2:]
             )
-            self._bound[key] = launch.bind(p.device), dense_strides(tensor.shape, p.channels_last)
-        run, strides = self._bound[key]
-        if tensor.stride() != strides or tensor.data_ptr() % ALIGNMENT:
-            tensor = tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+            bound = self._bound.add(key, launch, dense_strides(tensor.shape, p.channels_last))
+        run, strides = bound
+        tensor = laid_out(tensor, strides)
         result = tensor if in_place else tensor.new_empty_strided(tensor.shape, strides)
-        run(tensor, result if bias is None else bias.contiguous(), result)
+        run(tensor, *(result if t is None else t.contiguous() for t in (bias, factors)), result)
         return result
 
     def sums(self, tensor: Tensor) -> Tensor:
-        key = (tensor.shape, tensor.stride(), tensor.data_ptr() % ALIGNMENT)
-        if key not in self._bound:
-            launch, slabs = lower_sums(Layout.of(tensor), self.problem.dtype)
-            self._bound[key] = launch.bind(self.problem.device), (slabs, tensor.shape[1])
-        run, shape = self._bound[key]
-        partial = tensor.new_empty(shape, dtype=torch.float32)
+        if tensor.numel() < FEW:
+            return channel_sums(tensor)
+        run, slabs = self._bound.of(lower_sums, Layout.of(tensor), self.problem.dtype)
+        partial = tensor.new_empty((slabs, tensor.shape[1]), dtype=torch.float32)
         run(tensor, partial)
         return partial.sum(0, dtype=torch.float32).to(tensor.dtype)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .epilogue import activated, store_moments
 from .operands import channel_index, prefetch, tiles
 from .registers import entry, mix_row, rounded
 
@@ -39,21 +40,28 @@ def pack_weight(weight: tl.tensor, packed: tl.tensor, strides: tl.tuple, S: tl.c
 
 
 @triton.jit
-def _store(
-    values: tl.tensor,
-    target: tl.tuple,
-    PART: tl.constexpr,
-    S: tl.constexpr,
-) -> None:
-    """The epilogue of one part."""
-    OP: tl.constexpr = S.other
-    result, bias, pixel, end, area, column, group = target
-    channel = channel_index(column, group, OP).to(pixel.dtype) + PART * OP.groups * OP.width
+def _channels(target: tl.tuple, PART: tl.constexpr, OP: tl.constexpr) -> tl.tensor:
+    _result, _bias, _moments, first_pixel, _end, _area, column, group = target
+    return channel_index(column, group, OP).to(first_pixel.dtype) + PART * OP.groups * OP.width
+
+
+@triton.jit
+def _finished(values: tl.tensor, target: tl.tuple, PART: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """One part's (channels, pixels), as they will be stored."""
+    result, bias, _moments, _first_pixel, _end, _area, column, _group = target
     if S.tile.flipped:
         values = tl.trans(values)
     if S.has_bias:
-        values += tl.load(bias + channel, column < OP.channels).to(tl.float32)[:, None]
-    values = values.to(result.dtype.element_ty)
+        channel = _channels(target, PART, S.other)
+        values += tl.load(bias + channel, column < S.other.channels).to(tl.float32)[:, None]
+    return activated(values, S.epilogue.slope).to(result.dtype.element_ty)
+
+
+@triton.jit
+def _store(values: tl.tensor, target: tl.tuple, PART: tl.constexpr, S: tl.constexpr) -> None:
+    OP: tl.constexpr = S.other
+    result, _bias, moments, first_pixel, end, area, column, _group = target
+    pixel, channel = first_pixel + tl.arange(0, S.tile.pixels), _channels(target, PART, OP)
     if OP.along_pixels:
         by_channel, by_pixel = channel * area, pixel // area * area * S.outputs + pixel % area
         inside = pixel // OP.run * OP.run < end  # one mask per run
@@ -63,9 +71,11 @@ def _store(
         offset, valid = by_channel[:, None] + by_pixel, (column < OP.channels)[:, None] & inside
     else:
         offset, valid = by_pixel[:, None] + by_channel, inside[:, None] & (column < OP.channels)
-        values = tl.trans(values)
     offset = tl.max_contiguous(tl.multiple_of(offset, (1, OP.run)), (1, OP.run))
-    tl.store(result + offset, values, valid)
+    tl.store(result + offset, values if OP.pixels_last else tl.trans(values), valid)
+    if S.epilogue.moments:
+        counts, real = True if S.epilogue.whole_tiles else pixel[None, :] < end, column[:, None] < OP.channels
+        store_moments(moments, values, counts, first_pixel, end, channel[:, None], real, S.tile.pixels)
 
 
 @triton.jit
@@ -106,6 +116,7 @@ def convolve(
     packed: tl.tensor,
     bias: tl.tensor,
     result: tl.tensor,
+    moments: tl.tensor,
     view: tl.tuple,
     anchors: tl.tuple,
     area: tl.tensor,
@@ -121,19 +132,23 @@ def convolve(
     column = program % S.column_tiles * T.columns + tl.arange(0, T.columns)
     group = program // S.column_tiles % S.source.groups
     first_pixel = program // (S.column_tiles * S.source.groups) * T.pixels
-    pixel = first_pixel + tl.arange(0, T.pixels)
     weights = packed + group * (S.rank * S.shifts * S.packed_size)
     weights += column[:, None] * (S.row_tiles * T.rows) + tl.arange(0, T.rows)
 
-    source, target = (tensor, view, anchors, end, group), (result, bias, pixel, end, area, column, group)
+    source = (tensor, view, anchors, end, group)
+    target = (result, bias, moments, first_pixel, end, area, column, group)
     if S.shares > 1:
         for part in tl.static_range(S.shares):
             if share == part:
                 values = _products(source, weights, first_pixel, part, 1, S)[0]
-                _store(values, target, part, S)
+                _store(_finished(values, target, part, S), target, part, S)
     else:
         sums = ()
         for first in tl.static_range(0, S.rank, S.together):
             sums = sums + _products(source, weights, first_pixel, first, S.together, S)
+        # All parts are rounded first, which frees the sums' registers for the statistics.
+        stored = ()
         for part in tl.static_range(S.output_mix.rows):
-            _store(mix_row(sums, S.output_mix, part), target, part, S)
+            stored = stored + (_finished(mix_row(sums, S.output_mix, part), target, part, S),)
+        for part in tl.static_range(S.output_mix.rows):
+            _store(stored[part], target, part, S)

@@ -4,19 +4,16 @@ PyTorch's own bias pass and bias gradient can each take as long as the convoluti
 with its operators takes the host as long as calling cuDNN.
 """
 
-from collections.abc import Callable
-
 from torch import Tensor
 
-from ...problem import Problem, Sizes, dense_strides
+from ...problem import Problem, dense_strides
 from ...products import REAL, Matrix
 from ..base import Gradients
 from ..stock import DensePlan, GroupedPlan, StockPlan
 from .channels import ChannelKernels
 from .folding import lower_fold
+from .launch import Launches
 from .lowering import Layout, evenly_tapped
-
-FEW = 2**23  # elements below which an extra launch costs more than a slow pass
 
 
 class _Assisted(StockPlan):
@@ -27,14 +24,19 @@ class _Assisted(StockPlan):
     def _biased(self, result: Tensor, bias: Tensor | None) -> Tensor:
         return result if bias is None else self.channels.mix(REAL.input_mix, result, bias, in_place=True)
 
+    def _as_rehearsed(self, x: Tensor) -> Tensor:
+        """A channels-last input would send cuDNN on a new search, which a graph's capture cannot hold."""
+        return x.contiguous() if x.dim() > 3 and x.stride(1) == 1 and not self.problem.channels_last else x
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return super().forward(self._as_rehearsed(x), weight, bias)
+
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._biased(super().input_grad(dy, weight, None), bias)
 
     def backward(self, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
-        if not needs[2] or dy.numel() < FEW:
-            return super().backward(x, weight, dy, needs)
-        dx, dw, _ = super().backward(x, weight, dy, (*needs[:2], False))
-        return dx, dw, self.channels.sums(dy)
+        dx, dw, _ = super().backward(self._as_rehearsed(x), weight, dy, (*needs[:2], False))
+        return dx, dw, self.channels.sums(dy) if needs[2] else None
 
 
 class AssistedDense(_Assisted, DensePlan):
@@ -42,14 +44,15 @@ class AssistedDense(_Assisted, DensePlan):
         super().__init__(problem)
         shape = (problem.weight_shape[0], problem.product.parts * problem.group_inputs, *problem.kernel)
         self._dense = shape, dense_strides(shape, problem.channels_last)
-        self._bound: dict[tuple[Sizes, Sizes, bool], Callable[..., None]] = {}
+        self._bound = Launches(problem.device)
 
     def _launch(self, weight: Tensor, dense: Tensor, unfold: bool) -> None:
         key = (weight.stride(), dense.stride(), unfold)
-        if key not in self._bound:
-            launch = lower_fold(self.problem, Layout.of(weight), Layout.of(dense), unfold)
-            self._bound[key] = launch.bind(self.problem.device)
-        self._bound[key](weight, dense)
+        if (bound := self._bound.get(key)) is None:
+            bound = self._bound.add(
+                key, lower_fold(self.problem, Layout.of(weight), Layout.of(dense), unfold)
+            )
+        bound[0](weight, dense)
 
     def _fold(self, weight: Tensor) -> Tensor:
         dense = weight.new_empty_strided(*self._dense)

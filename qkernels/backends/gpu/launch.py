@@ -1,7 +1,7 @@
 """Compiles a kernel once and launches it with little work on the host."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, is_dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -22,7 +22,14 @@ SOURCES = hashlib.sha256(
     b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
 ).hexdigest()
 
-_POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+_MOST_BOUND = 256  # a momentum or a dropout rate may be new in every step
+_POINTERS = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int32: "*i32",
+    torch.uint8: "*u8",
+}
 
 
 @dataclass(frozen=True)
@@ -67,13 +74,13 @@ def _compile(
 class Launch:
     """A kernel with all its arguments but the tensors, which come first.
 
-    Integers are never specialised on their value, so only a new spec compiles anything.
+    Numbers are never specialised on their value, so only a new spec compiles anything.
     """
 
     kernel: Any
     programs: int
     dtypes: tuple[torch.dtype, ...]
-    integers: tuple[Any, ...]
+    numbers: tuple[Any, ...]
     spec: Any
     aligned: tuple[bool, ...]
     warps: int = 4
@@ -83,19 +90,21 @@ class Launch:
         """The code that a launch on this architecture runs. Needs no GPU."""
 
         def kind(value: Any) -> Any:
-            return tuple(map(kind, value)) if isinstance(value, tuple) else "i64" if self.spec.wide else "i32"
+            if isinstance(value, tuple):
+                return tuple(map(kind, value))
+            return "fp32" if isinstance(value, float) else "i64" if self.spec.wide else "i32"
 
-        types = (*(_POINTERS[dtype] for dtype in self.dtypes), *kind(self.integers))
+        types = (*(_POINTERS[dtype] for dtype in self.dtypes), *kind(self.numbers))
         return _compile(
             self.kernel, types, self.aligned, self.spec, self.warps, self.stages, capability, device
         )
 
     def bind(self, device: torch.device) -> Callable[..., None]:
         """A function of the tensors, that runs on the device's current stream."""
-        rest = (*self.integers, self.spec)
+        rest = (*self.numbers, self.spec)
         if INTERPRETED:
             # The last integer may count a loop, which Triton 3.6 cannot do with a tensor on NumPy 2.4.
-            if isinstance(rest[-2], int):
+            if self.kernel.arg_names[-2] in ("steps", "slabs", "tiles"):
                 rest = (*rest[:-2], triton.language.constexpr(rest[-2]), self.spec)
             return lambda *tensors: self.kernel[(self.programs,)](*tensors, *rest)
         index, programs, address = device.index, self.programs, Tensor.data_ptr
@@ -114,3 +123,22 @@ class Launch:
                     launch(*tensors)
 
         return launch
+
+
+class Launches(dict[Hashable, Any]):
+    """Launches that are bound to one device, by whatever tells their calls apart."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def add(self, key: Hashable, *lowered: Any) -> tuple[Any, ...]:
+        """Keeps and returns these, with each `Launch` among them bound."""
+        if len(self) >= _MOST_BOUND:
+            self.clear()
+        self[key] = bound = tuple(x.bind(self.device) if isinstance(x, Launch) else x for x in lowered)
+        return bound
+
+    def of(self, lower: Callable[..., Any], *arguments: Hashable) -> tuple[Any, ...]:
+        """What `lower(*arguments)` returns, bound."""
+        key = (lower, *arguments)
+        return self.get(key) or self.add(key, *lower(*arguments))

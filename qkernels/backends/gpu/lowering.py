@@ -13,7 +13,7 @@ from ...products import REAL, Product
 from .convolution import PACK_BLOCK, convolve, pack_weight
 from .correlation import correlate, sum_slabs
 from .launch import ALIGNMENT, INT32_ROOM, Launch
-from .specs import Axis, Mix, Operand, Spec, Tile
+from .specs import PLAIN, Axis, Epilogue, Mix, Operand, Spec, Tile
 
 _MOST_SHIFTS = 7
 
@@ -71,7 +71,7 @@ class Lowered(NamedTuple):
     scratch_dtype: torch.dtype
 
 
-def _axes(p: Problem, transposed: bool) -> tuple[Axis, ...]:
+def window_axes(p: Problem, transposed: bool) -> tuple[Axis, ...]:
     axes = zip(p.kernel, p.stride, p.padding, p.dilation, strict=True)
     if transposed:
         return tuple(Axis(taps, 1, -gap, pad, step) for taps, step, pad, gap in axes) or (Axis(),)
@@ -115,6 +115,13 @@ def evenly_tapped(weight: Tensor) -> Tensor:
     return weight if weight.is_contiguous() or weight.dim() < 4 else weight.flatten(2)
 
 
+def laid_out(tensor: Tensor, strides: Sizes) -> Tensor:
+    """The tensor, or a copy of it, with these strides and an aligned start."""
+    if tensor.stride() == strides and tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
 def block_mix(product: Product) -> Mix:
     """Each block of the dense weight, from the weight's parts."""
     parts = range(product.parts)
@@ -126,7 +133,14 @@ def _weight_mix(product: Product, tile: Tile) -> Mix:
 
 
 def convolution(
-    p: Problem, transposed: bool, source: Layout, weight: Layout, has_bias: bool, tile: Tile, precision: str
+    p: Problem,
+    transposed: bool,
+    source: Layout,
+    weight: Layout,
+    has_bias: bool,
+    tile: Tile,
+    precision: str,
+    epilogue: Epilogue = PLAIN,
 ) -> Lowered:
     """The forward pass or, `transposed`, the input gradient. The weight is `evenly_tapped`."""
     product = p.product.adjoint if transposed else p.product
@@ -136,22 +150,32 @@ def convolution(
     area = prod(result.size)
     pixels = area * result.shape[0]
 
-    reads = _operand(p, source, product, tile, _axes(p, transposed), result.size, tile.rows)
+    reads = _operand(p, source, product, tile, window_axes(p, transposed), result.size, tile.rows)
     # The result is dense, so its runs of pixels may cross rows.
     flat = Layout((*result.shape[:2], area), (*result.strides[:2], result.strides[-1]))
     writes = _operand(p, flat, product, tile, (Axis(),), (area,), tile.columns)
     if writes.realigned:
         writes = replace(writes, run=gcd(writes.run, writes.width))
+    epilogue = replace(epilogue, whole_tiles=epilogue.moments and area % tile.pixels == 0)
     output_mix = Mix((REAL if tile.folded else product).output_mix)
     spec = Spec(
-        tile, reads, writes, output_mix, _weight_mix(product, tile), precision, transposed, has_bias, False
+        tile,
+        reads,
+        writes,
+        output_mix,
+        _weight_mix(product, tile),
+        precision,
+        transposed,
+        has_bias,
+        False,
+        epilogue,
     )
     packed = p.groups * spec.rank * spec.shifts * spec.packed_size
     spec = replace(spec, wide=max(source.extent, result.extent, weight.extent, packed) >= INT32_ROOM)
 
     programs = cdiv(pixels, tile.pixels) * p.groups * spec.column_tiles * spec.shares
     integers = (source.view, result.size, area, pixels)
-    aligned = (source.aligned, True, False, True)
+    dtypes, aligned = (*[p.dtype] * 4, torch.float32), (source.aligned, True, False, True)
     return Lowered(
         Launch(
             pack_weight,
@@ -161,7 +185,7 @@ def convolution(
             spec,
             (False, True),
         ),
-        Launch(convolve, programs, (p.dtype,) * 4, integers, spec, aligned, tile.warps, tile.stages),
+        Launch(convolve, programs, dtypes, integers, spec, aligned, tile.warps, tile.stages),
         packed,
         p.dtype,
     )
@@ -171,13 +195,13 @@ def correlation(
     p: Problem, x: Layout, dy: Layout, has_bias: bool, tile: Tile, precision: str, processors: int
 ) -> Lowered:
     """The weight gradient."""
-    axes, still = _axes(p, False), (Axis(),) * len(dy.size)
+    axes, still = window_axes(p, False), (Axis(),) * len(dy.size)
     inputs = _operand(p, x, p.product, tile, axes, dy.size, tile.rows)
     gradients = _operand(p, dy, p.product.adjoint, tile, still, dy.size, tile.columns)
     if inputs.halo:
         # Shifting the output gradient the other way gives the same sums, and spares the taller operand.
         shifted = _operand(
-            p, dy, p.product.adjoint, tile, (*still[:-1], _axes(p, True)[-1]), dy.size, tile.columns
+            p, dy, p.product.adjoint, tile, (*still[:-1], window_axes(p, True)[-1]), dy.size, tile.columns
         )
         if shifted.halo:
             inputs, gradients = replace(inputs, shifts=1, halo=0), shifted

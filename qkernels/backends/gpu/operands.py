@@ -12,7 +12,7 @@ from .specs import Axis, Operand
 
 
 @triton.constexpr_function
-def _axis(operand: Operand, index: int) -> Axis:
+def operand_axis(operand: Operand, index: int) -> Axis:
     return operand.axes[index]
 
 
@@ -22,7 +22,7 @@ def _unsigned(index: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
+def divide(index: tl.tensor, size: tl.tensor) -> tl.tuple:
     """Quotient and remainder of an index. Unsigned division takes half the instructions."""
     quotient = (_unsigned(index) // _unsigned(tl.cast(size, index.dtype))).to(index.dtype)
     return quotient, index - quotient * size
@@ -39,10 +39,10 @@ def channel_index(channel: tl.tensor, group: tl.tensor, OP: tl.constexpr) -> tl.
 
 
 @triton.jit
-def _locate(source: tl.tuple, pixel: tl.tensor, row: tl.tensor, OP: tl.constexpr) -> tl.tuple:
+def locate(source: tl.tuple, pixel: tl.tensor, row: tl.tensor, OP: tl.constexpr) -> tl.tuple:
     """Offsets and validity for rows × pixels, and the coordinate on the last axis."""
     _pointer, view, anchors, end, group = source
-    tap, channel = _divide(row, OP.padded)
+    tap, channel = divide(row, OP.padded)
     valid = (pixel < end) & (row < OP.rows)
     by_row = channel_index(channel, group, OP).to(pixel.dtype)
     if OP.along_pixels:
@@ -50,24 +50,26 @@ def _locate(source: tl.tuple, pixel: tl.tensor, row: tl.tensor, OP: tl.constexpr
     by_pixel = tl.zeros_like(pixel)
     by_both = 0
     for index in tl.static_range(OP.dims - 1, -1, -1):
-        pixel, anchor = _divide(pixel, anchors[index])
-        anchor *= _axis(OP, index).scale
+        pixel, anchor = divide(pixel, anchors[index])
+        anchor *= operand_axis(OP, index).scale
         if index > 0:
-            tap, reach = _divide(tap, _axis(OP, index).taps)
+            tap, reach = divide(tap, operand_axis(OP, index).taps)
         else:
             reach = tap
-        reach = reach * _axis(OP, index).step + _axis(OP, index).start
+        reach = reach * operand_axis(OP, index).step + operand_axis(OP, index).start
         if index == OP.dims - 1:
             last = anchor
         stride = 1 if OP.along_pixels and OP.run > 1 and index == OP.dims - 1 else view[3][index]
-        if _axis(OP, index).divisor > 1:
-            place = (anchor + reach) // _axis(OP, index).divisor
+        if operand_axis(OP, index).divisor > 1:
+            place = (anchor + reach) // operand_axis(OP, index).divisor
             valid &= (
-                (place * _axis(OP, index).divisor == anchor + reach) & (place >= 0) & (place < view[2][index])
+                (place * operand_axis(OP, index).divisor == anchor + reach)
+                & (place >= 0)
+                & (place < view[2][index])
             )
             by_both += place * stride
         else:
-            if _axis(OP, index).taps > 1 or _axis(OP, index).start != 0 or not OP.same:
+            if operand_axis(OP, index).taps > 1 or operand_axis(OP, index).start != 0 or not OP.same:
                 valid &= _unsigned(anchor + reach) < _unsigned(view[2][index])  # negative is huge
             by_pixel += anchor * stride
             by_row += reach.to(pixel.dtype) * stride
@@ -100,7 +102,7 @@ def fetch(
     parts, before, after = (), (), ()
     if OP.halo > 0:
         pixel, row = first_pixel + tl.arange(0, PIXELS // RUN) * RUN, first_row + tl.arange(0, ROWS)
-        offset, valid, last, _ = _locate(source, pixel[:, None], row[None, :], OP)
+        offset, valid, last, _ = locate(source, pixel[:, None], row[None, :], OP)
         for part in tl.static_range(OP.mix.columns):
             base = pointer + part * part_stride
             parts = parts + (_load_runs(base, offset, valid, RUN),)
@@ -111,7 +113,7 @@ def fetch(
                 )
     elif OP.realigned:
         pixel, row = first_pixel + tl.arange(0, PIXELS), first_row + tl.arange(0, ROWS // RUN) * RUN
-        offset, valid, _, channel = _locate(source, pixel[None, :], row[:, None], OP)
+        offset, valid, _, channel = locate(source, pixel[None, :], row[:, None], OP)
         for part in tl.static_range(OP.mix.columns):
             base = pointer + part * PART // RUN * RUN
             lanes = unzip(_load_runs(base, offset, valid, RUN))
@@ -127,7 +129,7 @@ def fetch(
             pixel, row = first_pixel + lane // RUN * RUN, first_row + tl.arange(0, ROWS)[:, None]
         else:
             pixel, row = first_pixel + tl.arange(0, PIXELS)[:, None], first_row + lane // RUN * RUN
-        offset, valid, _, _ = _locate(source, pixel, row, OP)
+        offset, valid, _, _ = locate(source, pixel, row, OP)
         offset = tl.multiple_of(tl.where(valid, offset, 0), (RUN, RUN)) + lane % RUN
         for part in tl.static_range(OP.mix.columns):
             tile = tl.load(

@@ -108,6 +108,18 @@ class Tile:
 
 
 @dataclass(frozen=True)
+class Epilogue:
+    """What becomes of a convolution's results, after the bias."""
+
+    slope: float = 1.0  # of the activation below zero
+    moments: bool = False  # each tile also writes its statistics
+    whole_tiles: bool = False  # no tile has pixels to leave out of them
+
+
+PLAIN = Epilogue()
+
+
+@dataclass(frozen=True)
 class Spec:
     """One matrix product, for the kernels that pack, compute and finish it."""
 
@@ -120,6 +132,7 @@ class Spec:
     transposed: bool  # the source has the weight's output channels
     has_bias: bool
     wide: bool  # offsets need 64 bits
+    epilogue: Epilogue = PLAIN
 
     @property
     def rank(self) -> int:

@@ -18,9 +18,10 @@ from ..stock import StockPlan
 from . import stopwatch, tiles, timings_cache
 from .cards import Card
 from .channels import ChannelKernels
-from .fallbacks import FEW, AssistedDense, AssistedGrouped
+from .fallbacks import AssistedDense, AssistedGrouped
 from .kernel_plan import KernelPlan, dot_precision
 from .launch import INTERPRETED
+from .scaling import ScalingPlan, only_scales
 from .stopwatch import Timing
 
 _MARGIN = 1.05  # by which cuDNN must win, since it takes more memory
@@ -29,12 +30,15 @@ _tuning = threading.Lock()  # two at once would spoil each other's timings
 
 def forms(problem: Problem, stage: str, precision: str, only_triton: bool) -> dict[str, Plan]:
     """Every form that may serve a pass, by name. The first is the Triton tile to take untimed."""
+    if only_scales(problem) and stage != "weight_grad":
+        return {ScalingPlan.FORM: ScalingPlan(problem)}
     candidates = tiles.candidates(problem, stage, precision)
     plans: list[Plan] = [KernelPlan(problem, tile, precision) for tile in candidates]
     if not only_triton:
-        if problem.groups == 1 or problem.product.rank > problem.product.parts:
+        parts = problem.product.parts  # with one there is nothing to fold, and the two forms are the same
+        if (problem.groups == 1 and parts > 1) or problem.product.rank > parts:
             plans.append(AssistedDense(problem))
-        if problem.kernel and problem.product.rank == problem.product.parts:
+        if problem.kernel and problem.product.rank == parts:
             plans.append(AssistedGrouped(problem))
     return {plan.form(stage): plan for plan in plans}
 
@@ -43,11 +47,14 @@ def compile_ahead(plans: list[Plan], stage: str) -> None:
     """Compiles the tiles side by side, which shortens the first call."""
     if INTERPRETED:
         return
-    ours = [plan for plan in plans if isinstance(plan, KernelPlan)]
-    card = Card.of(ours[0].problem.device)
-    launches = [launch for plan in ours for launch in plan.lower_dense(stage, card)[:2]]
+    device = plans[0].problem.device
+    card = Card.of(device)
+    launches = [plan.lower(stage) for plan in plans if isinstance(plan, ScalingPlan)]
+    for plan in plans:
+        if isinstance(plan, KernelPlan):
+            launches += plan.lower_dense(stage, card)[:2]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda launch: launch.compile(card.capability, ours[0].problem.device.index), launches))
+        list(pool.map(lambda launch: launch.compile(card.capability, device.index), launches))
 
 
 def rehearse(plan: Plan, stage: str) -> None:
@@ -105,7 +112,7 @@ class TunedPlan(Plan):
                 return self._by_timing(stage, precision, options)
         return _Choice(*[self._by_rule(options)] * 2)
 
-    def _choose(self, stage: str) -> Plan:
+    def choose(self, stage: str) -> Plan:
         precision = dot_precision(self.problem)
         fixed = INTERPRETED or _get_deterministic_algorithms() or _get_cudnn_deterministic()
         if (choice := self._chosen.get((stage, precision, fixed))) is None:
@@ -116,28 +123,24 @@ class TunedPlan(Plan):
         return choice.captured if captured else choice.eager
 
     def channel_sums(self, tensor: Tensor) -> Tensor:
-        return (
-            self._channels.sums(tensor)
-            if self._built and tensor.numel() >= FEW
-            else super().channel_sums(tensor)
-        )
+        return self._channels.sums(tensor) if self._built else super().channel_sums(tensor)
 
     def form(self, stage: str) -> str:
-        return self._choose(stage).form(stage)
+        return self.choose(stage).form(stage)
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._choose("forward").forward(x, weight, bias)
+        return self.choose("forward").forward(x, weight, bias)
 
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return self._choose("input_grad").input_grad(dy, weight, bias)
+        return self.choose("input_grad").input_grad(dy, weight, bias)
 
     def weight_grad(self, x: Tensor, dy: Tensor, with_bias: bool) -> tuple[Tensor, Tensor | None]:
-        return self._choose("weight_grad").weight_grad(x, dy, with_bias)
+        return self.choose("weight_grad").weight_grad(x, dy, with_bias)
 
     def backward(self, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
         # A stock form folds the weight, or mixes the gradient, once for both passes.
         if needs[0] and needs[1]:
-            plan = self._choose("weight_grad")
-            if isinstance(plan, StockPlan) and type(self._choose("input_grad")) is type(plan):
+            plan = self.choose("weight_grad")
+            if isinstance(plan, StockPlan) and type(self.choose("input_grad")) is type(plan):
                 return plan.backward(x, weight, dy, needs)
         return super().backward(x, weight, dy, needs)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from qkernels.backends.gpu import fallbacks, tiles
+from qkernels.backends.gpu import channels, fallbacks, tiles
 from qkernels.backends.gpu.cards import H100
 from qkernels.backends.gpu.kernel_plan import STAGES, KernelPlan, dot_precision
 from qkernels.backends.gpu.launch import Launch
@@ -35,7 +35,7 @@ def test_every_tile(case, channels_last, stage, tile, dtype):
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_the_forms_around_cudnn(case, form, channels_last, monkeypatch):
-    monkeypatch.setattr(fallbacks, "FEW", 0)
+    monkeypatch.setattr(channels, "FEW", 0)
     plan, tensors = form(case.problem(channels_last=channels_last)), case.tensors(channels_last=channels_last)
     with poisoned_buffers():
         actual = results(
@@ -48,7 +48,7 @@ def test_several_slabs_of_a_weight_gradient():
     case = Case("many-pixels", 5, 4, 4, (12, 24))
     problem, tensors = case.problem(), case.tensors()
     plan = KernelPlan(problem, tiles.candidates(problem, "weight_grad", "ieee")[0], "ieee")
-    assert plan.lower_dense("weight_grad", H100).second.integers[0] > 2
+    assert plan.lower_dense("weight_grad", H100).second.numbers[0] > 2
     actual, place = run_pass(plan, "weight_grad", *tensors)
     assert_close(actual, expected(case, *tensors)[place])
 
