@@ -13,6 +13,7 @@ _GAIN, _BEND, _PIVOT = 0.1, 0.3, 0.7  # so that one unit of any field changes an
 _CORNERS = ((0, 0, 0), (1, 1, 1), (0, 1, 1), (1, 0, 0), (1, 0, 1), (0, 1, 0), (1, 1, 0), (0, 0, 1))
 # Whole steps reach the optimum. The shrinking ones average the lattices' slightly different optima.
 _STEPS = (1,) * 10 + (1 / 2, 1 / 3, 1 / 4, 1 / 5, 1 / 6, 1 / 7)
+_BRIGHTNESS_SHARE = 0.25  # at full weight, a scan with its bias field corrected is far from its original
 _DAMPING = 0.5  # of the first step
 
 
@@ -21,7 +22,7 @@ class TemplateAutoencoder(nn.Module):
 
     `qkernels cae train` learns the template and the modes from scans. The modes change the image
     orthonormally, so the distance between two codes is about the RMS difference, in percent, between
-    their reconstructions.
+    their reconstructions. Only a scan's overall brightness, which says little of its anatomy, counts less.
 
     Args:
         shape: the grid, `(D, H, W)`.
@@ -49,6 +50,7 @@ class TemplateAutoencoder(nn.Module):
         # Nearly all of a stored run's size, so in half precision; the arithmetic is the template's.
         modes = torch.zeros(code_size, FIELDS, *nodes, dtype=torch.float16)
         self.modes = nn.Parameter(modes, requires_grad=False)
+        self.brightness_axis = nn.Parameter(torch.zeros(code_size), requires_grad=False)  # of length 1
 
     def splines(self, lattice: Lattice = EVERY_VOXEL) -> list[Tensor]:
         """For each axis, the matrix from the nodes to the lattice's voxels."""
@@ -78,7 +80,7 @@ class TemplateAutoencoder(nn.Module):
             )
         full_precision = torch.autocast(volumes.device.type, enabled=False)
         with torch.inference_mode(False), torch.enable_grad(), full_precision:
-            return self._fitted(volumes.detach()[:, 0])
+            return self._stretched(self._fitted(volumes.detach()[:, 0]), _BRIGHTNESS_SHARE)
 
     def _fitted(self, volumes: Tensor) -> Tensor:
         template = self.template.detach()
@@ -109,12 +111,16 @@ class TemplateAutoencoder(nn.Module):
 
     def decode(self, codes: Tensor) -> Tensor:
         """`(N, code_size)` to `(N, 1, D, H, W)`."""
-        fields = self._fields(codes, self.modes.to(self.template.dtype).flatten(1))
+        modes = self.modes.to(self.template.dtype).flatten(1)
+        fields = self._fields(self._stretched(codes, 1 / _BRIGHTNESS_SHARE), modes)
         return self.render(self.template, fields)[:, None]
 
     def forward(self, volumes: Tensor) -> Tensor:
         """The code is at an optimum, so the error's gradient loses nothing by not passing through it."""
         return self.decode(self.encode(volumes))
+
+    def _stretched(self, codes: Tensor, factor: float) -> Tensor:
+        return codes + (factor - 1) * (codes @ self.brightness_axis)[:, None] * self.brightness_axis
 
     def _fields(self, codes: Tensor, modes: Tensor) -> Tensor:
         return self.mean_fields + (codes @ modes).unflatten(1, self.mean_fields.shape)

@@ -80,12 +80,17 @@ def test_evaluate_gives_the_table_and_figures(capsys, run, paper_run, tmp_path):
     assert max(default, pca) < mean / 2
 
 
-def test_near_the_mean_code_distance_is_image_distance(run):
+def test_near_the_mean_code_distance_is_image_distance_but_for_brightness(run):
     coder = trained.load(run)
-    codes = np.random.default_rng(0).normal(0, 0.01, (2, coder.code_size))
-    first, second = coder.decode(codes)
-    distance = np.linalg.norm(codes[0] - codes[1])
-    assert np.sqrt(((first - second) ** 2).mean()) / 10 == pytest.approx(distance, rel=0.1)
+    axis, code = (
+        coder.model.brightness_axis.numpy(),
+        np.random.default_rng(0).normal(0, 0.01, coder.code_size),
+    )
+    code -= (code @ axis) * axis
+    average, other = coder.decode(np.stack([0 * code, code]))
+    assert np.sqrt(((average - other) ** 2).mean()) / 10 == pytest.approx(np.linalg.norm(code), rel=0.1)
+    brighter = np.linalg.norm(coder.encode(1.05 * average[None]))
+    assert brighter == pytest.approx(np.sqrt(((0.05 * average) ** 2).mean()) / 10 / 4, rel=0.1)
 
 
 def test_a_reconstruction_gives_its_code_back(run):

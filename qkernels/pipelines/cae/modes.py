@@ -7,6 +7,7 @@ the modes are the leading eigenvectors of C G. Neither matrix is ever formed.
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...models import TemplateAutoencoder
@@ -38,6 +39,8 @@ def choose(model: TemplateAutoencoder, fields: Tensor) -> None:
     _, axes = torch.linalg.eigh(_products(weighted, vectors))
     modes, _ = _orthonormal(_combined(axes.flip(1).T[: model.code_size], vectors), metric)
     model.modes.copy_(modes)
+    average = model.decode(mean.new_zeros(1, model.code_size))
+    model.brightness_axis.copy_(F.normalize(model.encode(1.1 * average))[0])
 
 
 def _covariance(deviations: Tensor) -> Operator:
