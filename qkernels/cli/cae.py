@@ -134,7 +134,7 @@ def add_to(subparsers: _SubParsersAction) -> None:
         return parser
 
     default = "(default: %(default)s)"
-    count = {"type": whole_number(1), "default": 5, "help": f"the number of neighbours {default}"}
+    count: dict = {"type": whole_number(1), "default": 5, "help": f"the number of neighbours {default}"}
 
     add = command(prepare, "scans", "--out", "--overwrite").add_argument
     add("--voxel", type=int, choices=(1, 2), default=2, help=f"in mm; 1 is the paper's grid {default}")

@@ -19,7 +19,7 @@ from ..scans import Scan
 from . import guard
 
 _EXTENT, _CORNER = np.array([160, 192, 160]), np.array([-80.0, -113.0, -74.0])  # the field of view, in mm
-_STRIPPED = 0.75  # a brain is this much of a stripped scan's non-zero voxels, and about half of a head's
+_STRIPPED = (0.75, 0.9)  # the brain's least share of a stripped scan's non-zero voxels, and of its intensity
 _BRAIN_ML = (200, 3500)  # under a newborn's, and over an adult's in MNI space
 _MOST_STRETCH = 1.6  # of one direction over another; a slab of a brain needs more to fill the template
 _GOOD_LIKENESS, _LEAST_LIKENESS = 0.45, 0.25  # healthy brains reach about 0.55
@@ -61,7 +61,8 @@ def _brain_mask(volume: np.ndarray, affine: np.ndarray) -> np.ndarray:
     except (AssertionError, ValueError):  # how deepbet says that its mask is empty
         found = np.zeros(volume.shape, bool)
     filled = volume != 0
-    mask = filled if found[filled].mean() >= _STRIPPED else found
+    shares = found[filled].mean(), np.average(found[filled], weights=np.abs(volume[filled]))
+    mask = filled if np.greater_equal(shares, _STRIPPED).all() else found
     millilitres = mask.sum() * abs(np.linalg.det(affine)) / 1000
     if not _BRAIN_ML[0] <= millilitres <= _BRAIN_ML[1]:
         raise Unusable(

@@ -106,6 +106,8 @@ def opened(folder: Path, create: bool = False) -> Iterator["Database"]:
             if create:
                 connection.executescript(f"BEGIN; {_TABLES} COMMIT;")
             yield Database(connection)
+    except UnicodeEncodeError as error:
+        raise PipelineError(f"the path {error.object!r} is not valid UTF-8: rename it") from error
     except sqlite3.OperationalError as error:
         raise PipelineError(
             f"{path} cannot be used ({error}): check the disk's space and permissions, and repeat "

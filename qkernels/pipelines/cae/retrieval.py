@@ -66,7 +66,7 @@ def _recall(title: str, codes: Codes, copies: Codes, originals: np.ndarray) -> I
     for method, own in codes.items():
         nearest = Nearest(own)
         found = [nearest.find(copy, 1)[0][0] for copy in copies[method]]
-        yield _score(title, method, (found == originals).tolist())
+        yield _score(title, method, np.equal(found, originals).tolist())
     yield _score(title, _CHANCE, [1 / len(own)] * len(originals))
 
 
@@ -92,9 +92,9 @@ def measure(
     sides = sides_in_run(rows, volumes, own_rows)
     training = np.flatnonzero(sides == "train")
     seen = {rows[n].subject.casefold() for n in training} - {""}
-    unseen = [n for n in np.flatnonzero(sides == split) if rows[n].subject.casefold() not in seen]
+    unseen = [int(n) for n in np.flatnonzero(sides == split) if rows[n].subject.casefold() not in seen]
     # The training scans come first from here on, and then the queries.
-    used = [*training, *unseen]
+    used = training.tolist() + unseen
     gallery, queries = np.split(np.arange(len(used)), [len(training)])
     cells = {name: [rows[n].columns[name] for n in used] for name in names}
     having = {f" with a value of {name}": _filled(columns.values(own)) for name, own in cells.items()}
@@ -108,7 +108,8 @@ def measure(
     if not names:
         progress.say("The sheet has no age or sex: name its columns with --columns to compare neighbours.")
 
-    coders = {"autoencoder": model, "PCA": baselines.fit_pca(volumes, chosen=training)}
+    pca = baselines.fit_pca(volumes, chosen=training)
+    coders: dict[str, trained.Autoencoder | baselines.Linear] = {"autoencoder": model, "PCA": pca}
 
     def encoded(label: str, numbers: Sequence[int], noise: float = 0, shift: int = 0) -> Codes:
         generator, found = np.random.default_rng(0), []

@@ -18,7 +18,7 @@ _MOST_POINTS = 50_000
 
 
 def _short(text: str, width: int = 28) -> str:
-    text = " ".join(text.split())
+    text = " ".join(text.encode(errors="replace").decode().split())  # a file's name may be no valid text
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
@@ -53,7 +53,7 @@ def neighbours(slices: Sequence[Sequence[np.ndarray]], captions: Sequence[Sequen
     for number, (images, (name, *lines)) in enumerate(zip(slices, captions, strict=True)):
         band, place = divmod(number, width)
         column = panels[3 * band : 3 * band + 3, place]
-        title = [*textwrap.wrap(name, 26, max_lines=3, placeholder="…"), *map(_short, lines[:6])]
+        title = [*textwrap.wrap(_short(name, 80), 26, max_lines=3, placeholder="…"), *map(_short, lines[:6])]
         column[0].set_title("\n".join(title), fontsize="x-small")
         for axes, image in zip(column, images, strict=True):
             _show(axes, image)
@@ -66,7 +66,7 @@ def _by_category(axes: Axes, places: np.ndarray, cells: Sequence[str], size: flo
     colours = dict(zip(shown, _PALETTE, strict=False))
     rest = np.array([cell not in colours for cell in cells])
     grey = (0.8, 0.8, 0.8, 1.0)
-    axes.scatter(*places.T, s=size, c=[colours.get(cell, grey) for cell in cells])
+    axes.scatter(places[:, 0], places[:, 1], s=size, c=[colours.get(cell, grey) for cell in cells])
     keys = [(_short(cell), colour) for cell, colour in colours.items()]
     keys += [("others" if len(counts) > len(shown) else "missing", grey)] * bool(rest.any())
     handles = [axes.scatter([], [], color=colour) for _, colour in keys]
@@ -84,7 +84,8 @@ def code_map(
     size = float(np.clip(5000 / len(drawn), 1, 30))
     if isinstance(values, np.ndarray):
         colours = colormaps["viridis"].with_extremes(bad=_MISSING)
-        points = axes.scatter(*places[drawn].T, s=size, c=values[drawn], cmap=colours, plotnonfinite=True)
+        x, y = places[drawn].T
+        points = axes.scatter(x, y, s=size, c=values[drawn], cmap=colours, plotnonfinite=True)
         figure.colorbar(points, label=_short(column))
     else:
         _by_category(axes, places[drawn], [values[n] for n in drawn], size)
