@@ -85,7 +85,7 @@ def evaluate(
         for n in scored
         for method, own in zip(methods, errors, strict=True)
     ]
-    ranked = sorted(np.flatnonzero(sides == present[-1]), key=lambda number: errors[0, number, 0])
+    ranked = sorted(np.flatnonzero(sides == present[-1]).tolist(), key=lambda number: errors[0, number, 0])
     cases = {}
     for rank, number in {"median": ranked[len(ranked) // 2], "worst": ranked[-1]}.items():
         versions = {"input": volumes[number]} | {m.title: m.reconstruct(volumes[number]) for m in methods}

@@ -32,7 +32,7 @@ class Autoencoder:
         if isinstance(self.model, CAE3D):
             self._code_shape = (1, *(edge >> self.model.depth for edge in self.shape))
         else:
-            self._code_shape = (self.model.code_size,)
+            self._code_shape = (run.description["model"]["arguments"]["code_size"],)
         self.code_size = int(np.prod(self._code_shape))
 
     def read(self, path: str | Path) -> np.ndarray:
