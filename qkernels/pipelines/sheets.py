@@ -12,8 +12,7 @@ from typing import NamedTuple
 from .errors import PipelineError
 
 _SEPARATORS = (",", ";", "\t")
-# Tried in order, unless there is a byte-order mark. Statistical guessers misjudge short sheets.
-_ENCODINGS = ["utf-8", "windows-1252"]
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _SUBJECT = re.compile(r"(subject|participant|patient)[ _-]?(id)?")
 _FORMULA = re.compile(r"[\t\r\n]|\s*(?![+-]\d+(\.\d+)?\Z)[=+@-]")
 _QUOTED = ";\t\r\n"
@@ -36,16 +35,27 @@ def column_name(text: str) -> str:
 
 def read(path: str | Path, label: str | None = None) -> list[Row]:
     """The rows under the first one with a `path` cell. The scans themselves are not opened."""
-    from bs4 import UnicodeDammit
+    import webencodings
 
     path = Path(path).expanduser().absolute()
     if not path.is_file():
         raise PipelineError(f"{path} is not a file: give a CSV with a `path` column")
-    text = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS).unicode_markup or ""
+    text, _ = webencodings.decode(path.read_bytes(), "utf-8")  # or as its byte-order mark says
     if "\0" in text:
         raise PipelineError(f"{path} is not plain text: save the sheet as CSV UTF-8")
     lines = StringIO(text, newline="").readlines()
     start, separator, header = _header(path, lines)
+
+    def check_spelling(cells: Iterable[str], number: int) -> None:
+        """Legacy encodings cannot be told apart, but they agree on ASCII."""
+        if undecoded and (cell := next((cell for cell in cells if not cell.isascii()), None)):
+            raise PipelineError(
+                f"{path} is not in the encoding UTF-8, so {cell!r} in row {number} could be in any "
+                "alphabet: save the sheet as CSV UTF-8"
+            )
+
+    undecoded = _UNDECODED in text
+    check_spelling(header, start)
     subjects = sorted(
         (name for name in header if _SUBJECT.fullmatch(name)), key=lambda name: name != "subject"
     )
@@ -70,6 +80,8 @@ def read(path: str | Path, label: str | None = None) -> list[Row]:
             if any(cells := [cell.strip() for cell in cells]):
                 padded = cells + [""] * len(names)
                 columns = {name: cell for name, cell in zip(names, padded, strict=False) if name}
+                used = ("path", "split", subject, label) if label else columns
+                check_spelling((columns.get(name, "") for name in used), number)
                 typed = columns.pop("path")
                 fault = "" if typed else "has no path: fill it in, or delete the row"
                 if any(cells[len(names) :]):

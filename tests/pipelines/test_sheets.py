@@ -9,15 +9,14 @@ import pytest
 from qkernels.pipelines import sheets
 from qkernels.pipelines.errors import PipelineError
 
-pytest.importorskip("bs4", reason="needs the medical extra")
+pytest.importorskip("webencodings", reason="needs the medical extra")
 
 CLEAN = 'path,group,split\nscans/é 1.nii,01,train\n"a, b.nii",NA,val\nc.nii,Größe,test\n'
 SEMICOLONS = "path;group;split\nscans/é 1.nii;01;train\na, b.nii;NA;val\nc.nii;Größe;test\n"
 SAVED = {
     "clean": CLEAN.encode(),
     "excel-utf8": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "excel-windows": CLEAN.replace("\n", "\r\n").encode("cp1252"),
-    "excel-german": SEMICOLONS.encode("cp1252"),
+    "excel-german": SEMICOLONS.encode("utf-8-sig"),
     "excel-unicode-text": SEMICOLONS.replace(";", "\t").replace("\n", "\r\n").encode("utf-16"),
     "big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "old-mac-lines": CLEAN.replace("\n", "\r").encode(),
@@ -51,16 +50,35 @@ def test_every_way_of_saving_gives_the_clean_rows(tmp_path, way):
 
 
 def test_short_sheets_in_any_script_keep_their_text(tmp_path):
-    western, others = (
-        ["é", "Müller", "año", "Søren", "œdème", "µ°", "ÉÀ", "±€"],
-        ["肿瘤", "да", "β", "łż", "🧠"],
-    )
+    words = ["é", "Müller", "año", "œdème", "µ°", "ÉÀ", "±€", "肿瘤", "да", "β", "łż", "🧠"]
     generator = random.Random(0)
     for _ in range(150):
-        encoding = generator.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
-        labels = generator.choices(western + others * (encoding != "cp1252"), k=generator.randint(1, 4))
+        encoding = generator.choice(["utf-8", "utf-8-sig", "utf-16"])
+        labels = generator.choices(words, k=generator.randint(1, 4))
         text = "path,group\n" + "".join(f"{n}.nii,{label}\n" for n, label in enumerate(labels))
         assert [row.label for row in read(tmp_path, text.encode(encoding))] == labels, encoding
+
+
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp1252", "Größe"), ("mac-roman", "é"), ("cp1250", "łż"), ("cp1251", "да"), ("shift-jis", "表")],
+)
+def test_a_legacy_encoding_is_refused_only_where_it_matters(tmp_path, encoding, word):
+    sheet = "{}\npath,group,subject,{}\n{}.nii,{},{},{}\n"
+
+    def saved(*places):
+        return sheet.format(*(word if n in places else "x" for n in range(6))).encode(encoding)
+
+    assert read(tmp_path, saved(0, 5))[0].label == "x"  # a title and a note
+    for place, label in [(1, "group"), (2, "group"), (3, "group"), (4, "group"), (5, None)]:
+        with pytest.raises(PipelineError, match=r"not in the encoding UTF-8.*row [23].*save the sheet as"):
+            read(tmp_path, saved(place), label)
+
+
+def test_a_legacy_label_that_looks_like_utf8_is_refused(tmp_path):
+    assert "女".encode("gbk").decode() == "Ů"
+    with pytest.raises(PipelineError, match="not in the encoding UTF-8"):
+        read(tmp_path, "path,group,note\na.nii,女,男\n".encode("gbk"))
 
 
 def test_a_row_keeps_its_cells_and_its_number(tmp_path):
