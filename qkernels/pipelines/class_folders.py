@@ -1,7 +1,7 @@
 """Lists the scans of a folder that has one subfolder for each class."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from . import progress, scan_formats, splits
@@ -12,29 +12,50 @@ _BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+")
 
 
 def read(root: Path) -> list[Row]:
-    """`CLASS/SCAN` or `CLASS/SUBJECT/…/SCAN`, all of which may lie in folders named after the splits."""
-    tops = _subfolders(root)
-    if tops and all(top.name.lower() in splits.SPELLINGS for top in tops):
-        classes = [(folder, {"split": top.name}) for top in tops for folder in _subfolders(top)]
-    else:
-        classes = [(folder, {}) for folder in tops]
+    """`CLASS/SCAN` or `CLASS/SUBJECT/…/SCAN`. The splits' folders may lie above or below `CLASS`."""
     rows, others = [], list[Path]()
-    for folder, columns in classes:
-        paths = list(_scans(folder, others))
-        if not paths:
-            progress.say(f"Leaving out {folder}, which holds no scan")
-        for path in paths:
-            within = path.relative_to(folder).parts
+    found = _found(root, others)
+    if _are_splits(root, [top.name for top in found]):
+        groups = [(folder, top.name, paths) for top in found for folder, paths in _found(top, []).items()]
+    else:
+        groups = [(folder, "", paths) for folder, paths in found.items()]
+    for folder, above, paths in groups:
+        withins = [path.relative_to(folder).parts for path in paths]
+        below = not above and _are_splits(folder, {within[0] if within else "." for within in withins})
+        for path, within in zip(paths, withins, strict=True):
+            side = within[0] if below else above
             named = _BIDS_SUBJECT.search("/".join(within))
             # Splits made by hand may well reuse a folder's name for other people.
-            subject = named[0] if named else within[0] if len(within) > 1 and not columns else ""
+            subject = named[0] if named else within[0] if len(within) > 1 and not side else ""
             typed = path.relative_to(root).as_posix()
-            rows.append(Row(path, typed, columns, f"class {folder.name}", folder.name, subject))
+            rows.append(Row(path, typed, {"split": side}, f"class {folder.name}", folder.name, subject))
     if not rows:
         raise PipelineError(f"{root} has no subfolders with scans: make one for each class, or give a CSV")
     if others:
         progress.say(f"Leaving out files in no scan format, such as {others[0]} ({len(others)} in all)")
     return rows
+
+
+def _found(parent: Path, others: list[Path]) -> dict[Path, list[Path]]:
+    """The subfolders that hold scans, with those."""
+    found = {}
+    for folder in _subfolders(parent):
+        if paths := list(_scans(folder, others)):
+            found[folder] = paths
+        else:
+            progress.say(f"Leaving out {folder}, which holds no scan")
+    return found
+
+
+def _are_splits(parent: Path, names: Collection[str]) -> bool:
+    """One such name among others can be a class, as in `test` and `control`."""
+    strays = sorted(name for name in names if name.lower() not in splits.SPELLINGS)
+    if strays and len(names) - len(strays) > 1:
+        raise PipelineError(
+            f"{parent} has folders named after the splits, and also scans in {strays[0]}: "
+            "move that away or into a split, or give a CSV"
+        )
+    return not strays
 
 
 def _visible(folder: Path) -> list[Path]:

@@ -27,9 +27,11 @@ def load(path: Path, size: int | None = None, test: bool = True) -> Dataset:
                 raise Unusable(f"{name}_labels holds {found}, but must hold each of {classes.tolist()} only")
     edges = set(stored["train"][0].shape[1:4])
     settings = preprocessing.for_arrays(size or (edges.pop() if len(edges) == 1 else paper.SIZE))
+    if preprocessing.zero_is_value(stored["train"][0]):
+        settings["zero_is_value"] = True
     parts, faults = [], list[str]()
     for name, (volumes, labels) in stored.items():
-        prepared = _prepared(volumes, settings["shape"], f"{path}, {name}_images", faults)
+        prepared = _prepared(volumes, settings, f"{path}, {name}_images", faults)
         parts.append(Split(prepared, np.searchsorted(classes, labels).astype(np.int64)))
     if faults:
         raise preparation.refusal(faults)
@@ -58,7 +60,10 @@ def _split(arrays: np.lib.npyio.NpzFile, name: str) -> tuple[np.ndarray, np.ndar
         if not (np.isfinite(values) & (values == values.round())).all():
             raise Unusable(f"{labels} holds fractions or NaN, but a label must be a whole number or text")
         values = values.astype(np.int64)
-    return arrays[images], values.astype(str) if values.dtype.kind == "S" else values
+    volumes = arrays[images]
+    if volumes.dtype.kind not in "buif":
+        raise Unusable(f"{images} has type {volumes.dtype}, but each voxel must be one real number")
+    return volumes, values.astype(str) if values.dtype.kind == "S" else values
 
 
 def _shape(arrays: Any, key: str) -> tuple[int, ...]:
@@ -73,13 +78,17 @@ def _shape(arrays: Any, key: str) -> tuple[int, ...]:
     return shape
 
 
-def _prepared(volumes: np.ndarray, shape: list[int], name: str, faults: list[str]) -> np.ndarray:
+def _prepared(
+    volumes: np.ndarray, settings: preprocessing.Settings, name: str, faults: list[str]
+) -> np.ndarray:
+    shape = settings["shape"]
     kept = list(volumes.shape[1:]) == shape and volumes.dtype in _KEPT_TYPES
+    kept &= "zero_is_value" not in settings
     prepared = np.ascontiguousarray(volumes) if kept else np.empty((len(volumes), *shape), np.float32)
     for n, volume in enumerate(volumes):
         try:
             with scans.blamed_on(f"{name}[{n}]"):
-                prepared[n] = preprocessing.from_array(volume, shape)
+                prepared[n] = preprocessing.from_array(volume, settings)
         except PipelineError as error:
             faults.append(str(error))
     return prepared

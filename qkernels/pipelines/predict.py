@@ -1,6 +1,7 @@
 """A trained classifier's answers for new scans."""
 
 from collections.abc import Iterable, Iterator
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,7 +38,9 @@ class Predictor:
 
     def prepare(self, scan: Source) -> np.ndarray:
         """The prepared volume, float32 `(1, 1, size, size, size)`: what an exported model takes."""
-        source = scan if isinstance(scan, np.ndarray) else Path(scan).expanduser()
+        source = (
+            scan if isinstance(scan, np.ndarray) else Path(expanduser(scan))
+        )  # Path's own raises at ~x.nii
         return np.array(preprocessing.apply(self.settings, source)[None, None], np.float32, order="C")
 
     def each(self, scans: Iterable[Source]) -> Iterator[Prediction]:

@@ -98,7 +98,7 @@ def gist(error: Exception) -> str:
 def _by_nibabel(path: Path) -> Header:
     import nibabel
 
-    image: Any = nibabel.load(path, mmap=False)
+    image: Any = nibabel.load(path.absolute(), mmap=False)  # or it takes ~x.nii for a user's home
     affine = np.array(image.affine, float)
     if isinstance(image.header, nibabel.Nifti1Header):
         affine[:3] *= _MILLIMETRES.get(int(image.header["xyzt_units"]) % 8, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from . import (
     catalogue,
     class_folders,
+    field_of_view,
     medmnist_files,
     npz_files,
     paper,
@@ -19,6 +20,7 @@ from . import (
     scans,
     sheets,
     splits,
+    store,
 )
 from .data import Dataset, Split
 from .errors import PipelineError
@@ -65,6 +67,8 @@ def load(
         return npz_files.load(path, size, test)
     elif scan_formats.suffix(path) or path.suffix.lower() in _NOT_SHEETS:
         raise PipelineError(f"{source} is not a CSV: list the scans in a sheet, and save it as CSV UTF-8")
+    elif folder and path.resolve() == folder.resolve() / "split.csv":
+        raise PipelineError(f"the run's own split.csv would replace {source}: choose another --out")
     else:
         rows = sheets.read(path, label or "label")
     return _from_rows(path.resolve().stem, rows, size or paper.SIZE, seed, test, folder)
@@ -85,19 +89,22 @@ def _from_rows(name: str, rows: list[Row], size: int, seed: int, test: bool, fol
 
     paths, places = [row.path for row in ordered], [row.place for row in ordered]
 
-    measured = list(preparation.each([row.path for row in parts["train"]], preprocessing.extent))
-    extents = [extent for extent in measured if not isinstance(extent, PipelineError)]
-    if len(extents) < len(measured):
+    grids = preparation.each([row.path for row in parts["train"]], scans.grid)
+    boxes = [field_of_view.box(*grid) for grid in grids if not isinstance(grid, PipelineError)]
+    if len(boxes) < len(parts["train"]):
         raise preparation.refusal(preparation.faults(paths, scans.read, places))
-    settings = preprocessing.for_scans(size, extents)
-    if cropped := sum((extent > 1.001 * np.array(settings["field_mm"])).any() for extent in extents):
-        progress.say(
-            f"{cropped} training scans are far larger than most, and are cropped about their centres"
-        )
+    settings = preprocessing.for_scans(size, boxes)
+    if cropped := sum((box.extent > 1.001 * np.array(settings["field_mm"])).any() for box in boxes):
+        progress.say(f"{cropped} training scans are far larger than most, and are cropped")
     prepare = partial(preprocessing.apply, settings)
     volumes = preparation.prepare(
         paths, prepare, settings["shape"], preprocessing.SCAN_TYPE, places, folder, settings
     )
+    digests = [store.digest(volume) for piece in store.pieces(volumes) for volume in piece]
+    if repeats := splits.repeats(parts, digests):
+        if folder:
+            preparation.discard(folder)
+        raise preparation.refusal(repeats)
     labels = np.array([classes.index(row.label) for row in ordered], np.int64)
     ends = pairwise(accumulate(map(len, used), initial=0))
     train, val, *rest = (Split(volumes[start:end], labels[start:end]) for start, end in ends)

@@ -49,6 +49,26 @@ def as_csv(parts: dict[str, list[Row]]) -> str:
     return sheets.as_csv(["path", "label", "subject", "split"], cells)
 
 
+def repeats(parts: dict[str, list[Row]], digests: Sequence[str]) -> list[str]:
+    """Faults, if one image is on two sides in files that differ, as `a.nii` and `a.nii.gz` do.
+
+    `digests` are of the prepared volumes, in the order of `parts`. The test split's may be missing.
+    Every repeat is listed then, since a split that is drawn again would part others.
+    """
+    firsts: dict[str, tuple[str, Row]] = {}
+    faults, leak = [], False
+    placed = ((side, row) for side, rows in parts.items() for row in rows)
+    for digest, (side, row) in zip(digests, placed, strict=False):
+        other, first = firsts.setdefault(digest, (side, row))
+        leak |= side != other
+        if first is not row:
+            faults.append(
+                f"{row.place}: {row.typed}, in {side}: is the same image as {first.typed} ({first.place}), "
+                f"in {other}: keep one of them"
+            )
+    return faults if leak else []
+
+
 def _images(paths: Sequence[Path]) -> list[Hashable]:
     """Equal for two paths to one image, be it through a link, a copy, or the other file of a pair."""
     contents = {path: _voxel_files(path) for path in paths}
@@ -159,7 +179,9 @@ def _absences(rows: Sequence[Row], result: dict[str, list[Row]], drawn: bool) ->
             what = "the data" if label is None else f"class {label!r}"
             way = "add scans, from at least three subjects" if drawn else "add scans, or change the splits"
             hint = "" if label is None else "; a label must be a category, not a measurement"
+            subjects = sorted({row.subject for row in rows if row.label == label} - {""})
+            whose = f" (subjects: {', '.join(subjects)})" if drawn and 0 < len(subjects) < 3 else ""
             yield (
-                f"{what} has {count} scan{'s' * (count > 1)} and none in {' or '.join(lacking)}, "
+                f"{what} has {count} scan{'s' * (count > 1)}{whose} and none in {' or '.join(lacking)}, "
                 f"but each split needs one: {way}{hint * (count < 3)}"
             )

@@ -4,7 +4,7 @@ import csv
 import json
 import subprocess
 import sys
-from io import StringIO
+from io import BytesIO, StringIO, TextIOWrapper
 from pathlib import Path
 
 import numpy as np
@@ -118,7 +118,7 @@ def test_a_run_of_the_first_release_takes_arrays_and_scans(tmp_path):
 
     mask = (volume > 0) * np.uint8(255)
     doubled = mask.repeat(2, 0).repeat(2, 1).repeat(2, 2)
-    np.testing.assert_array_equal(preprocessing.from_array(doubled, mask.shape), mask)
+    np.testing.assert_array_equal(preprocessing.from_array(doubled, {"shape": mask.shape}), mask)
 
 
 def test_the_command_keeps_good_rows_and_text(tmp_path, capsys, monkeypatch):
@@ -143,6 +143,17 @@ def test_the_command_keeps_good_rows_and_text(tmp_path, capsys, monkeypatch):
     ):
         assert cause in errors
     assert predict(run, "gone.nii") == [(None, {}, "gone.nii: does not exist: check the path")]
+
+
+def test_no_name_costs_the_other_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "stdout", TextIOWrapper(BytesIO(), "ascii"))
+    names = ["~$a.nii", "é.nii", *["\udce9.nii"] * (sys.platform == "linux")]
+    for name in names:
+        save(tmp_path / name)
+    assert main(["predict", str(write_run(tmp_path / "run", classes=("女", "男"))), *names]) == 0
+    header, *rows = sys.stdout.buffer.getvalue().decode(errors="surrogateescape").split()
+    assert (header, [row.split(",")[0] for row in rows]) == ("path,prediction,p_女,p_男", names)
 
 
 @pytest.mark.parametrize(

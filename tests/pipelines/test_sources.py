@@ -5,16 +5,19 @@ import subprocess
 import sys
 import tracemalloc
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from .files import needs_extra, write_set
 
 needs_extra()
 
-from qkernels.pipelines import preparation, scans, sources, splits  # noqa: E402
+from qkernels.pipelines import preparation, preprocessing, scans, sources, splits  # noqa: E402
+from qkernels.pipelines.batches import Batches  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.sheets import Row  # noqa: E402
 
@@ -193,11 +196,61 @@ def test_a_folder_of_classes(tmp_path):
         sources.load(tmp_path)
 
 
-def test_folders_named_after_splits_are_not_classes(tmp_path):
-    for n, folder in enumerate(["train/a", "train/b", "Val/a", "Val/b"]):
-        save(tmp_path / folder / "scan.nii", head(n))
+@pytest.mark.parametrize("layout", ["{side}/{label}", "{label}/{side}"])
+def test_folders_named_after_splits_are_not_classes(tmp_path, layout):
+    for n, (side, label) in enumerate(product(["train", "Val"], "ab")):
+        save(tmp_path / layout.format(side=side, label=label) / "scan.nii", head(n))
+    (tmp_path / "run").mkdir()  # as --resume finds it
     data = sources.load(tmp_path, size=4)
     assert (data.classes, data.val.labels.tolist(), data.test) == (("a", "b"), [0, 1], None)
+    assert all(("Val" in line) == line.endswith(",val") for line in data.split_sheet.split())
+    save(tmp_path / layout.format(side="spare", label="a") / "scan.nii")
+    with pytest.raises(PipelineError, match="named after the splits, and also scans in spare"):
+        sources.load(tmp_path)
+
+
+def test_a_class_may_be_called_test_and_a_lone_subject_is_named(tmp_path):
+    for n in range(6):
+        save(tmp_path / ["test", "control"][n % 2] / "T1" / f"{n}.nii", head(n))
+    with pytest.raises(PipelineError, match=r"class 'control' has 3 scans \(subjects: T1\)"):
+        sources.load(tmp_path)
+
+
+def test_one_image_in_two_formats_cannot_be_in_two_splits(tmp_path):
+    lines = ["path,label,split"]
+    for n, side in enumerate(["train", "train", "val", "val"]):
+        lines.append(f"{save(tmp_path / f'{n}.nii', head(n))},{n % 2},{side}")
+    for name in ("copy.nii.gz", "copy.nrrd"):
+        lines.append(f"{save(tmp_path / name, head(0))},0,val")
+    (tmp_path / "s.csv").write_text("\n".join(lines))
+    with pytest.raises(
+        PipelineError, match=r"(?s)2 faults.*copy.nii.gz, in val: is the same image as .*0.nii"
+    ):
+        sources.load(tmp_path / "s.csv", size=4, folder=tmp_path / "out")
+    assert not list(tmp_path.glob("out/*prepared*"))
+
+
+def test_a_run_never_replaces_its_own_sheet(tmp_path):
+    sheet = study(tmp_path).rename(tmp_path / "split.csv")
+    with pytest.raises(PipelineError, match="choose another --out"):
+        sources.load(sheet, "sex", folder=tmp_path / "scans" / "..")
+
+
+def test_water_in_an_npz_of_ct_is_no_background(tmp_path):
+    def scored(volumes):
+        arrays = {f"{side}_images": volumes for side in ("train", "val")}
+        np.savez(tmp_path / "a.npz", **arrays, train_labels=[0, 1], val_labels=[0, 1])
+        data = sources.load(tmp_path / "a.npz")
+        settings = preprocessing.checked(data.preprocessing)
+        np.testing.assert_array_equal(preprocessing.apply(settings, volumes[0]), data.train.volumes[0])
+        return Batches(data.train, torch.device("cpu")).inputs(torch.arange(2))[:, 0].numpy()
+
+    masked = np.stack([head(n, (10, 10, 10)) for n in range(2)]).astype(np.int16)
+    ct = np.where(masked == 0, -1000, masked - 50).astype(np.int16)
+    assert (ct == 0).any()
+    np.testing.assert_allclose(scored(ct), scored(ct + 2000), atol=1e-4)
+    signed = np.where(masked == 0, np.nan, ct)  # such as a map of statistics
+    assert not scored(signed)[masked == 0].any()
 
 
 def test_an_npz_keeps_its_volumes_and_is_not_mirrored(tmp_path):
@@ -231,6 +284,7 @@ def test_an_npz_of_any_type_shape_and_labels(tmp_path):
         ({"val_labels": np.zeros((12, 2))}, "one label for each of 12"),
         ({"val_labels": np.linspace(0, 1, 12)}, "fractions"),
         ({"val_labels": np.array([0, 1] * 6, object)}, "pickled"),
+        ({"train_images": np.full((40, 6, 6, 6), "a")}, "one real number"),
         ({"val_images": np.ones((12, 6, 6))}, "not a 3D volume"),
         ({"val_images": np.ones((12, 6, 6, 6))}, r"(?s)12 faults.*val_images\[11\]: is constant"),
     ],
@@ -257,7 +311,7 @@ def test_other_sources_are_named(tmp_path):
 def test_an_npz_needs_no_scan_library(tmp_path):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["nibabel", "SimpleITK", "medmnist", "bs4"]))
+sys.modules.update(dict.fromkeys(["nibabel", "SimpleITK", "medmnist", "webencodings"]))
 from qkernels.pipelines import sources
 assert sources.load({str(write_set(tmp_path))!r}, size=4).size == 4
 """
