@@ -37,6 +37,7 @@ class Block(NamedTuple):
     # A private image passes between two blocks, as does its gradient, in any layout that the back end likes.
     private_input: bool
     private_output: bool
+    normed: bool = False
 
     @property
     def output_shape(self) -> Sizes:
@@ -141,7 +142,8 @@ class BlockPlan(ABC):
             assert norm.running_mean is not None and norm.running_var is not None
             unbiased = variance * (count / (count - 1))
             for running, seen in ((norm.running_mean, mean), (norm.running_var, unbiased)):
-                running.lerp_(seen.to(running.dtype), norm.momentum)
+                # As in the stock norm, an earlier call's backward pass must not notice.
+                running.data.lerp_(seen.to(running.dtype), norm.momentum)
         return affine_of(mean, variance, norm.eps, gain, offset)
 
     @abstractmethod

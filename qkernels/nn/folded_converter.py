@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..arguments import Options
+from ..arguments import Options, is_channels_last
 from ..backends.base import Plan
 from ..backends.blocks import Block
 from ..dispatch import autocast_inputs, cached_plan, convolve, gradients, is_eager
@@ -20,8 +20,17 @@ from .stages import Stage
 
 
 class _Mix(NamedTuple):
+    """A depthwise 1×1 layer whose weights are ones."""
+
     weight: Tensor
     bias: Tensor | None
+
+    @property
+    def options(self) -> Options:
+        return Options(2, SEPARABLE.name, groups=len(self.weight) // 4)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return convolve(x, self.weight, self.bias, tuple(self.options))
 
 
 def _can_fold(converter: QConverter, stage: Stage, volumes: Tensor) -> bool:
@@ -94,5 +103,6 @@ def fold(converter: QConverter, stage: Stage, volumes: Tensor) -> tuple[Tensor, 
     if backends.choose_block_plan(bare, backends.forced_backend()) is None:
         return None
     results = _AlongAxes.apply(cube, filters, offsets, plan)
-    only_mix = _Mix(results.new_ones(len(weight), 1, 1, 1), stage.conv.bias)
-    return results, stage._replace(conv=only_mix, options=Options(2, SEPARABLE.name, groups=len(weight) // 4))
+    mix = _Mix(results.new_ones(len(weight), 1, 1, 1), stage.conv.bias)
+    modules, last = (mix, *stage.modules[1:]), is_channels_last(weight)
+    return results, stage._replace(modules=modules, conv=mix, options=mix.options, channels_last=last)

@@ -1,7 +1,7 @@
 """A `Sequential` that runs its convolutions together with the pointwise layers after them."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -51,21 +51,19 @@ def run_fused(modules: Iterable[nn.Module], x: Any) -> Any:
         return _run_separately(modules, x)
     waiting = deque(_flattened(modules))
     while waiting:
-        before = list(waiting)
         converter = waiting.popleft() if type(waiting[0]) is QConverter and is_unwatched(waiting[0]) else None
         stages = take_stages(waiting)
-        taken = before[: len(before) - len(waiting)]
-        if not taken:
+        if converter is not None:
+            folded = fold(converter, stages[0], x) if stages and _is_fusable(x) else None
+            x, stages = (folded[0], [folded[1], *stages[1:]]) if folded else (converter(x), stages)
+        if stages:
+            x = _run_stages(x, stages)
+        elif converter is None and waiting:
             x = waiting.popleft()(x)
-            continue
-        y = _run_chain(x, converter, stages) if stages and isinstance(x, Tensor) else None
-        if y is None and converter is not None:  # the stages may still be fused without it
-            y, waiting = converter(x), deque(before[1:])
-        x = _run_separately(taken, x) if y is None else y
     return x
 
 
-def _run_separately(modules: Iterable[nn.Module], x: Any) -> Any:
+def _run_separately(modules: Iterable[Callable[[Any], Any]], x: Any) -> Any:
     for module in modules:
         x = module(x)
     return x
@@ -79,15 +77,34 @@ def _flattened(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
             yield module
 
 
-def _run_chain(x: Tensor, converter: Any, stages: list[Stage]) -> Tensor | None:
-    """None if the separate modules must do it. They also say what is wrong with a bad call."""
-    if x.device.type not in ("cpu", "cuda") or not x.numel():
-        return None
-    if converter is not None:
-        if not (folded := fold(converter, stages[0], x)):
-            return None
-        x, stages = folded[0], [folded[1], *stages[1:]]
+def _is_fusable(x: Any) -> bool:
+    dense = isinstance(x, Tensor) and is_eager(x) and x.layout == torch.strided and not x.is_nested
+    return dense and x.device.type in ("cpu", "cuda") and x.numel() > 0
 
+
+def _is_trained(stage: Stage) -> bool:
+    tensors = (stage.conv.weight, stage.conv.bias, *_norm_tensors(stage.norm))
+    return any(t is not None and t.requires_grad for t in tensors)
+
+
+def _run_stages(x: Any, stages: list[Stage]) -> Any:
+    if _is_fusable(x):
+        # Frozen stages at the start are a chain of their own, which stores nothing.
+        if torch.is_grad_enabled() and not x.requires_grad:
+            frozen = next((n for n, stage in enumerate(stages) if _is_trained(stage)), 0)
+            if frozen:
+                return _run_stages(_run_stages(x, stages[:frozen]), stages[frozen:])
+        if (y := _run_chain(x, stages)) is not None:
+            return y
+    if len(stages) == 1:
+        return _run_separately(stages[0].modules, x)
+    for stage in stages:
+        x = _run_stages(x, [stage])
+    return x
+
+
+def _run_chain(x: Tensor, stages: list[Stage]) -> Tensor | None:
+    """None if a stage needs its separate modules. They also say what is wrong with a bad call."""
     x, *cast = autocast_inputs(x, *(t for s in stages for t in (s.conv.weight, s.conv.bias)))
     parameters = [
         chains.Parameters(weight, bias, *((s.norm.weight, s.norm.bias) if s.norm else (None, None)))
@@ -112,9 +129,12 @@ def _uses_batch(norm: Any) -> bool:
 def _start(norm: Any) -> Norm:
     """Counts the batch, as the stock norm's `forward` does."""
     momentum = None
-    if norm.training and norm.track_running_stats and norm.running_mean is not None:
-        norm.num_batches_tracked.add_(1)
-        momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+    if norm.training and norm.track_running_stats:
+        momentum, count = norm.momentum, norm.num_batches_tracked
+        if count is not None:
+            count.add_(1)
+            momentum = 1 / float(count) if momentum is None else momentum
+    momentum = None if norm.running_mean is None else momentum
     return Norm(norm.eps, _uses_batch(norm), momentum, norm.running_mean, norm.running_var)
 
 
@@ -130,7 +150,8 @@ def _blocks(
     x: Tensor, stages: Sequence[Stage], parameters: Sequence[chains.Parameters]
 ) -> list[Block] | None:
     key = (_outline(x), *[
-        (s.options, s.slope, s.dropout, s.pool, s.before_mean, s.norm and _uses_batch(s.norm),
+        (s.options, s.slope, s.dropout, s.pool, s.before_mean, s.channels_last,
+         s.norm and (_uses_batch(s.norm), s.norm.eps),
          *map(_outline, (p.weight, p.bias, *_norm_tensors(s.norm))))
         for s, p in zip(stages, parameters, strict=True)
     ])  # fmt: skip
@@ -153,7 +174,7 @@ def _fits(norm: Any, p: Problem) -> bool:
     tensors = [t for t in _norm_tensors(norm) if t is not None]
     enough = prod(p.output_shape) > p.output_shape[1] or not _uses_batch(norm)
     alike = all(t.shape == p.output_shape[1:2] and t.device == p.device for t in tensors)
-    return enough and alike and {t.dtype for t in tensors} <= {p.dtype, torch.float32}
+    return norm.eps > 0 and enough and alike and {t.dtype for t in tensors} <= {p.dtype, torch.float32}
 
 
 def _describe(
@@ -166,7 +187,7 @@ def _describe(
             problem = describe(x, p.weight, p.bias, stage.options)
         except (TypeError, ValueError):
             return None
-        last |= problem.channels_last
+        last |= problem.channels_last or stage.channels_last
         problem = replace(problem, channels_last=last)
         private = False
         if blocks:
@@ -176,7 +197,7 @@ def _describe(
             private = alike and _is_ungrouped(earlier) and _is_ungrouped(problem)
             blocks[-1] = blocks[-1]._replace(private_output=private)
         window = stage.window(problem.output_shape[2:])
-        blocks.append(Block(problem, stage.slope, stage.dropout, window, private, False))
+        blocks.append(Block(problem, stage.slope, stage.dropout, window, private, False, bool(stage.norm)))
         if 0 in blocks[-1].output_shape or (stage.norm and not _fits(stage.norm, problem)):
             return None
         x = x.new_empty(()).expand(blocks[-1].output_shape)

@@ -27,6 +27,7 @@ _GLOBAL_POOLS = {1: nn.AdaptiveAvgPool1d, 2: nn.AdaptiveAvgPool2d, 3: nn.Adaptiv
 class Stage(NamedTuple):
     """Convolution, activation, norm, dropout and pooling. All but the first may be missing."""
 
+    modules: tuple[Any, ...]  # the same, one call after another
     conv: Any  # has `weight` and `bias`
     options: Options
     slope: float = 1.0
@@ -34,6 +35,7 @@ class Stage(NamedTuple):
     dropout: float = 0.0
     pool: Sizes | None = None
     before_mean: bool = False  # a global average comes next, so any pooling that leaves nothing out is free
+    channels_last: bool = False  # although neither the input nor the weight is
 
     def window(self, size: Sizes) -> Sizes:
         if self.pool is None and self.before_mean:
@@ -66,7 +68,7 @@ def _pool_window(pool: Any, dims: int) -> Sizes | None:
 def _is_mean(module: Any, dims: int) -> bool:
     if type(module) is _GLOBAL_POOLS[dims]:
         return set(_each_axis(module.output_size, dims)) == {1}
-    return getattr(module, "is_global_average", False)
+    return vars(type(module)).get("is_global_average", False)
 
 
 def take_stages(modules: deque[Any]) -> list[Stage]:
@@ -82,7 +84,7 @@ def _take_stage(modules: deque[Any]) -> Stage | None:
 
     if not is_next(*_CONVOLUTIONS) or modules[0].padding_mode != "zeros":
         return None
-    conv = modules.popleft()
+    before, conv = list(modules), modules.popleft()
     dims, slope, norm, dropout, pool = _CONVOLUTIONS[type(conv)], 1.0, None, 0.0, None
     product = getattr(conv, "product", "real")
     if is_next(nn.ReLU, nn.LeakyReLU) and getattr(modules[0], "negative_slope", 0) >= 0:
@@ -96,4 +98,6 @@ def _take_stage(modules: deque[Any]) -> Stage | None:
         modules.popleft()
     before_mean = bool(modules) and _is_mean(modules[0], dims) and is_unwatched(modules[0])
     options = Options(dims, product, conv.stride, conv.padding, conv.dilation, conv.groups)
-    return Stage(conv, options, slope, norm, dropout, pool, before_mean)
+    return Stage(
+        tuple(before[: len(before) - len(modules)]), conv, options, slope, norm, dropout, pool, before_mean
+    )

@@ -101,7 +101,8 @@ def outcome(model, x):
     """The output, the gradients and the buffers, by name."""
     x = x.detach().requires_grad_()
     y = model(x)
-    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
+    # Off zero, or a narrow layer's bias gradient could cancel to nothing but rounding.
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).add(0.5).to(y)
     leaves = {"input": x} | {name: p for name, p in model.named_parameters() if p.requires_grad}
     grads = torch.autograd.grad(y, list(leaves.values()), dy)
     gradients = {f"gradient of {name}": grad for name, grad in zip(leaves, grads, strict=True)}

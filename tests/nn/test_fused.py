@@ -1,7 +1,9 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
+from functools import partial
 from itertools import pairwise
+from math import prod
 
 import pytest
 import torch
@@ -43,37 +45,38 @@ def test_images_of_many_boxes(product):
 
 @st.composite
 def random_cases(draw):
-    dims, real = draw(st.integers(1, 3)), draw(st.booleans())
-    size = [draw(st.integers(6, (150, 21, 9)[dims - 1])) for _ in range(dims)]
-    unit = draw(st.sampled_from([1, 2])) * (1 if real else 4)
-    widths = [unit * draw(st.integers(1, 9)) for _ in range(3)]
-    options = {} if real else {"product": draw(st.sampled_from(["separable", "hamilton"]))}
-    kind = getattr(nn, f"Conv{dims}d") if real else getattr(qkernels, f"QConv{dims}d")
+    dims, real, training = draw(st.integers(1, 3)), draw(st.booleans()), draw(st.booleans())
+    shape = size = [draw(st.integers(1, (150, 21, 9)[dims - 1])) for _ in range(dims)]
+    most_groups = draw(st.sampled_from([1, 2]))
+    widths = [most_groups * (1 if real else 4) * draw(st.integers(1, 9)) for _ in range(3)]
+    product = {} if real else {"product": draw(st.sampled_from(["separable", "hamilton"]))}
+    conv = getattr(nn, f"Conv{dims}d") if real else getattr(qkernels, f"QConv{dims}d")
     makers = []
-    for inputs, outputs in pairwise(widths):
-        kernel, groups = (
-            draw(st.sampled_from([1, 2, 3, 3, 3])),
-            draw(st.sampled_from([1, unit // (1 if real else 4)])),
-        )
-        slope, normed = draw(st.sampled_from([0.0, 0.1, 1.0])), draw(st.booleans())
-        # A norm removes the bias's effect wherever the activation is linear, which leaves only rounding.
-        makers.append(
-            (kind, (inputs, outputs, kernel), {"padding": 1, "groups": groups, "bias": not normed, **options})
-        )
-        makers.append((nn.LeakyReLU, (slope,), {}))
-        if normed:
-            makers.append((getattr(nn, f"BatchNorm{dims}d"), (outputs,), {}))
-        makers.append(
-            (getattr(nn, f"AvgPool{dims}d"), (tuple(draw(st.sampled_from([1, 2])) for _ in size),), {})
-        )
-    return Case(lambda: [make(*a, **k) for make, a, k in makers], (draw(st.integers(2, 3)), widths[0], *size))
+    for last, (inputs, outputs) in enumerate(pairwise(widths)):
+        kernel, stride = draw(st.sampled_from([1, 2, 3, 3, 3])), draw(st.sampled_from([1, 1, 1, 2]))
+        size = [(n + kernel // 2 * 2 - kernel) // stride + 1 for n in size]
+        # Batch statistics may cancel an earlier bias, and leave its gradient nothing but rounding.
+        normed = draw(st.booleans()) and (not training or (last and prod(size) > 8))
+        options = {"groups": draw(st.sampled_from([1, most_groups])), "bias": not normed, **product}
+        makers.append(partial(conv, inputs, outputs, kernel, stride, kernel // 2, **options))
+        makers.append(partial(nn.LeakyReLU, draw(st.sampled_from([0.0, 0.1, 1.0]))))
+        makers += [partial(getattr(nn, f"BatchNorm{dims}d"), outputs)] * normed
+        window = tuple(draw(st.sampled_from([w for w in (1, 2, 4) if w <= n])) for n in size)
+        makers.append(partial(getattr(nn, f"AvgPool{dims}d"), window))
+        size = [n // w for n, w in zip(size, window, strict=True)]
+    return Case(lambda: [make() for make in makers], (draw(st.integers(2, 3)), widths[0], *shape)), training
 
 
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(random_cases(), st.booleans(), st.sampled_from(list(cpu.instruction_sets())))
-def test_random_chains(case, channels_last, instruction_set):
-    with cpu.use_instruction_set(instruction_set):
-        check(case, "cpu", training=False, channels_last=channels_last)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(random_cases(), st.booleans(), st.sampled_from(list(cpu.instruction_sets())), st.integers(1, 3))
+def test_random_chains(drawn, channels_last, instruction_set, threads):
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with cpu.use_instruction_set(instruction_set):
+            check(drawn[0], "cpu", training=drawn[1], channels_last=channels_last)
+    finally:
+        torch.set_num_threads(before)
 
 
 def test_loads_the_separate_modules_state_dict():
@@ -174,12 +177,61 @@ def test_frozen_parameters(trained):
     assert_same(*({"gradient": model.get_parameter(trained).grad} for model in (fused, exact)))
 
 
-def test_only_the_activations_are_saved():
-    fused, x = build(Case(lambda: [*block(16, 16), *block(16, 16), nn.AdaptiveAvgPool2d(1)], (2, 16, 32, 32)))
+def saved_values(model, x):
     saved = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
-        fused(x)
-    assert sum(t.numel() for t in saved.values()) < 3.2 * x.numel()
+        model(x)
+    return sum(t.numel() for t in saved.values())
+
+
+def test_only_the_activations_are_saved():
+    fused, x = build(Case(lambda: [*block(16, 16), *block(16, 16), nn.AdaptiveAvgPool2d(1)], (2, 16, 32, 32)))
+    assert saved_values(fused, x) < 3.2 * x.numel()
+
+
+def test_frozen_stages_at_the_start_save_nothing():
+    fused, x = build(Case(lambda: [m for _ in range(5) for m in block(16, 16)], (2, 16, 32, 32)))
+    fused[:-3].requires_grad_(False)
+    assert saved_values(fused, x) < 2.2 * x.numel()
+
+
+def test_narrow_groups_are_not_saved_with_their_padding():
+    fused = FusedBlock(nn.Conv2d(8, 8, 3, padding=1, groups=4), nn.ReLU(), nn.BatchNorm2d(8))
+    x = torch.randn(2, 8, 32, 32)
+    assert saved_values(fused, x) < 3.1 * x.numel()
+
+
+def test_running_statistics_move_unseen_by_an_earlier_call():
+    fused, x = build(Case(lambda: block(8, 8), (2, 8, 5, 5)))
+    exact = separate(fused)
+    for model, inputs in ((fused, x), (exact, x.double())):
+        (model[2](inputs).sin().sum() + model(inputs).sin().sum()).backward()
+    assert_same(*({"gradient": model[2].weight.grad} for model in (fused, exact)))
+
+
+def test_a_lazy_tensor_in_the_middle_is_not_read_as_memory():
+    class Negate(nn.Module):
+        def forward(self, x):
+            return torch._neg_view(x)
+
+    fused, x = build(CASES["converter"], training=False)
+    torch.testing.assert_close(FusedBlock(Negate(), fused)(x), fused(-x))
+
+
+def test_a_folded_converter_keeps_the_weights_layout():
+    fused, x = build(CASES["converter"])
+    assert fused[:4].to(memory_format=torch.channels_last)(x).stride(1) == 1
+
+
+def test_distributed_data_parallel(tmp_path):
+    fused, x = build(CASES["converter"])
+    (want,) = torch.autograd.grad(fused(x).sin().sum(), fused[0].weight)
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        nn.parallel.DistributedDataParallel(fused)(x).sin().sum().backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert torch.equal(fused[0].weight.grad, want)
 
 
 def test_saved_tensors_may_come_back_as_copies():

@@ -41,5 +41,6 @@ def plan(problem: Problem, forced: bool) -> Plan:
 _block_plan = lru_cache(maxsize=1024)(KernelBlockPlan)
 
 
-def block_plan(block: Block, forced: bool) -> BlockPlan:
-    return _block_plan(block, instruction_set(), torch.get_num_threads())
+def block_plan(block: Block, forced: bool) -> BlockPlan | None:
+    plan = _block_plan(block, instruction_set(), torch.get_num_threads())
+    return None if plan.wastes_memory and not forced else plan

@@ -46,6 +46,9 @@ class KernelBlockPlan(BlockPlan):
         per_group = (conv.results if conv.depthwise else conv.sources, conv.results)
         parts = block.problem.product.parts
         self._input_vectors, self._vectors = (conv.groups * -(-parts * n // self._lanes) for n in per_group)
+        # Each group's channels are padded to whole vectors.
+        mostly_padding = self._vectors * self._lanes > 2 * self._output_shape[1]
+        self.wastes_memory = mostly_padding and (block.normed or block.private_output)
 
     def _planned(self, stage: str) -> Planned:
         if stage not in self._calls:
