@@ -112,7 +112,8 @@ def _unfused(x: Tensor, link: Link, p: Parameters, s: _Saved) -> Tensor:
 class _Chain(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, links: Sequence[Link], x: Tensor, *parameters: Tensor | None) -> Tensor:
-        image, saved = Image(x), []
+        image = Image(x)
+        saved: list[Any] = []
         for link, p in zip(links, _groups(Parameters, parameters), strict=True):
             image, more = _forward(image, link, p, for_backward=True)
             saved += more

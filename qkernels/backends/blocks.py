@@ -13,7 +13,7 @@ where *slopes* is float32 `(4, C)`: centre, scale, constant and bend. None stand
 
 from abc import ABC, abstractmethod
 from math import prod
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -127,11 +127,11 @@ class BlockPlan(ABC):
         """`y` and `kept`, where the affine is known. Without slopes, backward needs only the signs of `a`."""
 
     @abstractmethod
-    def activate(self, x: Image, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    def activate(self, x: Image, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Any]:
         """`kept`, with the values, and the moments for `normalise`."""
 
     def normalise(
-        self, moments: Tensor, norm: Norm, gain: Tensor | None, offset: Tensor | None
+        self, moments: Any, norm: Norm, gain: Tensor | None, offset: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """`affine_of` the batch, which also moves the running statistics.
 

@@ -49,7 +49,7 @@ def run_fused(modules: Iterable[nn.Module], x: Any) -> Any:
     """Applies the modules in turn."""
     if not is_eager(x):
         return _run_separately(modules, x)
-    waiting = deque(_flattened(modules))
+    waiting: deque[Any] = deque(_flattened(modules))
     while waiting:
         converter = waiting.popleft() if type(waiting[0]) is QConverter and is_unwatched(waiting[0]) else None
         stages = take_stages(waiting)
