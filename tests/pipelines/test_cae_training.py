@@ -150,6 +150,13 @@ def test_every_bad_scan_is_listed(capsys, sheet, tmp_path):
     assert not snapshot(tmp_path / "run")
 
 
+def test_one_image_in_two_splits_is_refused(capsys, sheet, tmp_path):
+    rows = [[row.path, row.columns["split"]] for row in sheets.read(sheet)]
+    rows.append([write(tmp_path / "again.nii.gz", brain(0)), "test"])
+    status, _, err = cae(capsys, "train", write_sheet(tmp_path / "leak.csv", rows), "--out", tmp_path / "run")
+    assert status == 1 and "again.nii.gz, in test: is the same image" in err
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [(["--depth", 2], "add --recipe paper"), (["--recipe", "paper", "--depth", 4], "--depth of at most 3")],

@@ -53,6 +53,9 @@ def load(sheet: str | Path, seed: int = 0, folder: Path | None = None) -> Cohort
     volumes = preparation.prepare(
         paths, lambda path: on_grid(path, shape, affine), shape, np.float32, places, folder, affine.tolist()
     )
+    digests = list(map(digest, each_volume(volumes)))
+    if repeats := splits.repeats(parts, digests):
+        raise preparation.refusal(repeats)
     train = volumes[sides["train"]]
     learnt = guard.learn(each_volume(train))
     guard.check_all(learnt, each_volume(volumes), (f"{row.place}: {row.typed}" for row in rows))
@@ -60,7 +63,7 @@ def load(sheet: str | Path, seed: int = 0, folder: Path | None = None) -> Cohort
     scale = float(np.median([volume.max() for volume in each_volume(train)]))
 
     names = [name for name, part in parts.items() for _ in part]
-    cells = zip(paths, names, map(digest, each_volume(volumes)), strict=True)
+    cells = zip(paths, names, digests, strict=True)
     split_sheet = sheets.as_csv(["path", "split", "digest"], cells)
     return Cohort(Path(sheet).name, volumes, sides, affine, scale, learnt, split_sheet)
 
