@@ -27,7 +27,7 @@ def without(modules, *arguments, setup=""):
     return subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
 
 
-@pytest.mark.parametrize("command", [[], ["demo"], ["info"], ["train"], ["predict"], ["export"], ["compare"]])
+@pytest.mark.parametrize("command", [[], ["demo"], ["train"], ["predict"], ["compare"], ["cae", "train"]])
 def test_help_needs_neither_torch_nor_numpy(command):
     result = without(("torch", "numpy", *EXTRA), *command, "--help")
     assert (result.returncode, result.stderr) == (0, "")

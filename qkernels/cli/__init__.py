@@ -2,18 +2,21 @@
 
 import sys
 from collections.abc import Sequence
+from io import TextIOWrapper
 
 from ..pipelines.errors import INSTALL_EXTRA, PipelineError
 from .parser import build_parser
 
 _EXTRA_MODULES = (
     *("filelock", "matplotlib", "rich", "safetensors", "scipy", "sklearn"),
-    *("deepbet", "nibabel", "nilearn", "SimpleITK", "bs4", "onnx", "onnxscript"),
+    *("deepbet", "nibabel", "nilearn", "SimpleITK", "webencodings", "onnx", "onnxscript"),
 )
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, TextIOWrapper):  # a name that the locale cannot spell must not end the command
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         options.run(options)
     except KeyboardInterrupt:

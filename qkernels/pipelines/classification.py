@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..models import MODELS
+from ..nn import QConv2d
 from . import devices, store
 from .batches import Batches
 from .data import Dataset, Split
@@ -67,10 +68,27 @@ class Classification(Task):
     def build(self) -> nn.Module:
         return MODELS[self.model_name](**self.arguments)
 
+    def filters(self, model: nn.Module) -> dict[Tensor, int]:
+        return super().filters(model) | {m.weight: 4 for m in model.modules() if isinstance(m, QConv2d)}
+
+    def order(self) -> Tensor:
+        """Each volume comes its expected number of times, rounded up or down at random."""
+        order = super().order()
+        if not self.recipe.balance:
+            return order
+        labels = torch.tensor(self.data.train.labels)
+        ends = (labels.bincount().double() ** -self.recipe.balance)[labels[order]].cumsum(0)
+        marks = (torch.arange(len(order)).double() + torch.rand((), dtype=torch.float64)) * (
+            ends[-1] / len(order)
+        )
+        return order[torch.bucketize(marks, ends[:-1])][super().order()]
+
+    def inputs(self, indices: Tensor) -> Tensor:
+        """A training batch: loaded, augmented and normalised."""
+        return self.train.inputs(indices, bool(self.recipe.mirror), round(self.recipe.shift * self.data.size))
+
     def loss(self, model: nn.Module, indices: Tensor) -> Tensor:
-        shift = round(self.recipe.shift * self.data.size)
-        logits = model(self.train.inputs(indices, bool(self.recipe.mirror), shift))
-        return F.cross_entropy(logits.float(), self.train.labels[indices])
+        return F.cross_entropy(model(self.inputs(indices)).float(), self.train.labels[indices])
 
     def evaluate(self, model: nn.Module, indices: Tensor) -> Tensor:
         """Of the volumes as stored: every view in every epoch would cost a third of the run."""

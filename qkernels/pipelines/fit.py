@@ -19,6 +19,7 @@ from .task import Task
 from .trainer import Trainer
 
 _FREE_TO_CHANGE = ("device", "versions", "files", "data.name")  # of run.json, when a run is resumed
+_CHANGES_SHOWN = 3
 
 
 @dataclass
@@ -81,13 +82,16 @@ def _earlier(folder: Path, description: dict[str, Any], overwrite: bool) -> Chec
         earlier = run_folder.load(folder)
     else:
         return None
-    if not (changes := list(_changes(earlier.description, description))):
+    # Options come first, since another seed or size also changes the data.
+    changes = sorted(_changes(earlier.description, description), key=lambda name: name.startswith("data."))
+    if not changes:
         return earlier
     if overwrite and isinstance(earlier, Run):
         return None
     raise PipelineError(
-        f"{folder} holds a run with {'; '.join(changes)}. Only the same data and options can resume it: "
-        "repeat those, choose another --out, or start again with --overwrite in place of --resume"
+        f"{folder} holds a run with {'; '.join(changes[:_CHANGES_SHOWN])}. "
+        "Only the same data and options can resume it: repeat those, choose another --out, or start again "
+        "with --overwrite in place of --resume"
     )
 
 
@@ -98,7 +102,7 @@ def _changes(earlier: Any, now: Any, name: str = "") -> Iterator[str]:
         for key in earlier | now:
             yield from _changes(earlier.get(key), now.get(key), f"{name}.{key}" if name else key)
     elif name.startswith("data."):
-        yield f"other data ({name})"
+        yield f"{name} changed"
     else:
         yield f"{name} {earlier!r}, not {now!r}"
 

@@ -36,9 +36,11 @@ def centre_and_spread(volumes: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(flat, 0.0, mean * peak), torch.where(flat, peak, deviation * peak.abs())
 
 
-def normalise_(volumes: Tensor, centre: Tensor, spread: Tensor) -> Tensor:
-    """In place. Zero voxels stay zero."""
-    return volumes.addcmul_(volumes.sign().abs_(), -centre).div_(spread)
+def normalise_(volumes: Tensor, centre: Tensor | None, spread: Tensor) -> Tensor:
+    """In place. Zero voxels stay zero. None stands for centres that are all zero."""
+    if centre is not None:
+        volumes.addcmul_(volumes.sign().abs_(), -centre)
+    return volumes.div_(spread)
 
 
 def seen_as(volumes: Tensor, view: View) -> Tensor:

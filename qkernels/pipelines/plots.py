@@ -1,5 +1,6 @@
 """The pictures of a run and of a comparison, as PNG bytes. No window opens, and pyplot is left alone."""
 
+import warnings
 from collections.abc import Sequence
 from io import BytesIO
 from typing import Any
@@ -18,7 +19,9 @@ literal_text = rc_context({"text.parse_math": False})
 
 def png(figure: Figure) -> bytes:
     buffer = BytesIO()
-    figure.savefig(buffer, format="png", dpi=120)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the letter shows as a box
+        figure.savefig(buffer, format="png", dpi=120)
     return buffer.getvalue()
 
 
@@ -52,10 +55,12 @@ def roc(labels: np.ndarray, probabilities: np.ndarray, classes: Sequence[str], t
     axes = figure.subplots()
     for label in scored_classes(len(classes)):
         false_rates, true_rates, _ = roc_curve(labels == label, probabilities[:, label])
-        axes.plot(false_rates, true_rates, "-" if label < 10 else "--", label=classes[label])  # ten colours
+        axes.plot(false_rates, true_rates, "-" if label < 10 else "--")  # ten colours
+    # Given by name, since a legend leaves out labels that start with an underscore.
+    names = [classes[label] for label in scored_classes(len(classes))]
+    axes.legend(axes.get_lines(), names, loc="lower right", fontsize="small")
     axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
     axes.set(xlabel="False positive rate", ylabel="True positive rate", title=title, aspect="equal")
-    axes.legend(loc="lower right", fontsize="small")
     return png(figure)
 
 

@@ -23,6 +23,7 @@ class Optimisation:
     # The mean age of the averaged weights, as a share of the steps so far; 0 takes no average.
     averaging: float = field(default=0.0, kw_only=True)
     settling: float = field(default=0.0, kw_only=True)  # the share of the epochs before one can be kept
+    muon: float = field(default=0.0, kw_only=True)  # Muon updates the filters, at this multiple of the rate
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size"):
@@ -56,6 +57,7 @@ class Recipe(Optimisation):
     feature_dropout: float
     mirror: bool | None  # flip each axis half the time; None does so only on data known to allow it
     shift: float  # the largest move along each axis, as a share of the edge
+    balance: float = 0.0  # a class of n volumes is drawn in proportion to n ** (1 - balance)
     flip_averaging: bool = False  # predict from all eight mirror images, if training mirrors
 
     def for_data(self, mirror_safe: bool) -> "Recipe":
@@ -71,17 +73,22 @@ class Recipe(Optimisation):
 
 DEFAULT = Recipe(
     name="default",
-    epochs=20,
+    epochs=40,
     batch_size=32,
-    learning_rate=1e-3,
+    learning_rate=3e-3,
     weight_decay=0.05,
     warmup=0.1,
     schedule="cosine",
     decay=None,
+    averaging=0.125,
+    settling=0.8,
+    muon=2.0,
     dropout=0.2,
     feature_dropout=0.0,
     mirror=None,
-    shift=0.0,
+    shift=0.05,
+    balance=0.5,
+    flip_averaging=True,
 )
 PAPER = Recipe(
     name="paper",

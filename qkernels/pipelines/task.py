@@ -44,6 +44,10 @@ class Task(ABC):
         """Multiplies the learning rate of the parameter with this name."""
         return 1.0
 
+    def filters(self, model: nn.Module) -> dict[Tensor, int]:
+        """The weights that a recipe with Muon gives to it, and how many matrices each one stacks."""
+        return {p: 1 for p in model.parameters() if p.requires_grad and p.dim() > 3}
+
     def order(self) -> Tensor:
         """An epoch's `train_count` indices, on the CPU."""
         return torch.randperm(self.train_count)

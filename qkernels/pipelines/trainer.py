@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import devices, team
 from .graphs import Replayed
+from .muon import Muon
 from .task import Task
 
 
@@ -37,8 +38,12 @@ class Step:
             self.loss = DistributedDataParallel(self.loss)
         self.rate, self.loss_sum = torch.zeros((), device=device), torch.zeros((), device=device)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        filters = task.filters(model) if task.recipe.muon else {}
+        self.muon = Muon(filters, self.rate, task.recipe.muon, task.recipe.weight_decay)
         kinds: dict[tuple[float, float], list[Tensor]] = {}
         for name, parameter in self.parameters.items():
+            if parameter in filters:
+                continue
             decay = task.recipe.weight_decay if parameter.dim() > 1 else 0.0  # not of biases and gains
             kinds.setdefault((task.rate_factor(name), decay), []).append(parameter)
         self.scaled_rates = {factor: self.rate.clone() for factor, _ in kinds if factor != 1}
@@ -56,24 +61,29 @@ class Step:
         (loss if team.size() == 1 else loss * (team.size() * len(own) / len(indices))).backward()
         for factor, rate in self.scaled_rates.items():
             torch.mul(self.rate, factor, out=rate)
+        self.muon.step()
         self.optimiser.step()
         self.optimiser.zero_grad()
         self.loss_sum.add_(loss.detach(), alpha=len(own))
 
     def state(self) -> dict[str, Tensor]:
-        return {
-            f"{name}.{key}": value
-            for name, parameter in self.parameters.items()
-            for key, value in self.optimiser.state.get(parameter, {}).items()
-        }
+        state = {}
+        for name, parameter in self.parameters.items():
+            if parameter in self.muon.momenta:
+                state[f"{name}.momentum"] = self.muon.momenta[parameter]
+            state |= {f"{name}.{key}": t for key, t in self.optimiser.state.get(parameter, {}).items()}
+        return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
         for entry, value in state.items():
             name, _, key = entry.rpartition(".")
             parameter = self.parameters[name]
-            # The fused update pairs values by their place in memory, so moments take the weight's layout.
-            slot = torch.empty_like(self.rate if key == "step" else parameter)
-            self.optimiser.state[parameter][key] = slot.copy_(value)
+            if key == "momentum":
+                self.muon.momenta[parameter].copy_(value)
+            else:
+                # The fused update pairs values by their place in memory, so moments take the weight's layout.
+                slot = torch.empty_like(self.rate if key == "step" else parameter)
+                self.optimiser.state[parameter][key] = slot.copy_(value)
 
 
 class Trainer:

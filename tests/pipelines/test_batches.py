@@ -1,10 +1,14 @@
 from itertools import product
 
 import numpy as np
+import pytest
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 
-from qkernels.pipelines.batches import Batches
+from qkernels.pipelines import batches as batching
+from qkernels.pipelines.batches import Batches, moved
 from qkernels.pipelines.data import Split
+from qkernels.pipelines.inference import Probabilities
 
 
 def batches_of(volumes):
@@ -36,7 +40,7 @@ def test_masks_become_ones_and_empty_volumes_zeros():
 def test_mirroring_flips_each_axis_of_each_volume_on_its_own():
     torch.manual_seed(0)
     batches = batches_of(np.random.default_rng(0).integers(0, 256, (2, 4, 4, 4)))
-    plain = batches.inputs(torch.tensor([1]))[0]
+    plain = batches.inputs(torch.tensor([1]))[0].clone()
     flips = [plain.flip([axis for axis in axes if axis]) for axes in product((0, 1), (0, 2), (0, 3))]
     mirrored = batches.inputs(torch.ones(100, dtype=torch.int64), mirror=True)
     assert {[torch.equal(volume, flip) for flip in flips].index(True) for volume in mirrored} == set(range(8))
@@ -50,3 +54,23 @@ def test_shifting_moves_by_at_most_the_limit_and_never_mirrors():
     places = moved[:, 0].nonzero()
     assert places[:, 0].tolist() == list(range(400))
     assert {tuple(place) for place in places[:, 1:].tolist()} == set(product((1, 2, 3), (2, 3, 4), (5, 6, 7)))
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_moved_volume_is_a_window_of_the_original_with_its_border_repeated(mirror):
+    torch.manual_seed(0)
+    volumes = np.random.default_rng(0).random((6, 3, 4, 5)).astype(np.float16)
+    flips = list(product(*[(1, -1) if mirror else (1,)] * 3))
+    for volume, result in zip(volumes, moved(torch.tensor(volumes), mirror, 2).numpy(), strict=True):
+        windows = sliding_window_view(np.pad(volume, 2, "edge"), volume.shape)
+        assert any((windows == result[::d, ::h, ::w]).all((3, 4, 5)).any() for d, h, w in flips)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float16, np.float32])
+def test_training_sees_what_prediction_sees(dtype, monkeypatch):
+    monkeypatch.setattr(batching, "_CACHED_VOXELS", 128)  # two volumes at a time
+    volumes = np.random.default_rng(0).integers(-9, 9, (5, 4, 4, 4)).astype(dtype)
+    batches, seen = Batches(Split(volumes, np.zeros(5, np.int64)), torch.device("cpu")), []
+    Probabilities(lambda inputs: seen.append(inputs) or inputs.flatten(1))(torch.tensor(volumes[:, None]))
+    for indices in ([3], [4, 0, 2, 1, 3], [1, 0]):
+        torch.testing.assert_close(batches.inputs(torch.tensor(indices)), seen[0][indices])

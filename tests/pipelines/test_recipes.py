@@ -32,6 +32,15 @@ def test_the_default_mirrors_only_safe_data_unless_asked():
     assert PAPER.for_data(sided).mirror is True
 
 
+def test_predictions_are_averaged_over_flips_only_where_training_mirrors():
+    assert len(set(DEFAULT.for_data(True).views())) == 8
+    assert DEFAULT.for_data(False).views() == PAPER.views() == [(1, 2, 3)]
+
+
+def test_the_paper_uses_none_of_our_additions():
+    assert not any((PAPER.averaging, PAPER.settling, PAPER.muon, PAPER.balance, PAPER.shift))
+
+
 def test_no_epochs_is_refused():
     with pytest.raises(PipelineError, match="epochs is 0"):
         replace(DEFAULT, epochs=0)

@@ -1,3 +1,4 @@
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from qkernels.models import MODELS
 from qkernels.pipelines import costs, devices, synthetic
 from qkernels.pipelines.classification import Classification
+from qkernels.pipelines.data import Split
 from qkernels.pipelines.errors import PipelineError
 from qkernels.pipelines.recipes import DEFAULT, PAPER
 from qkernels.pipelines.trainer import Trainer
@@ -36,7 +38,7 @@ def test_the_same_seed_gives_the_same_weights(model):
 
 
 def test_an_epoch_sees_each_volume_once_at_the_scheduled_rates():
-    recipe = replace(DEFAULT, epochs=2, batch_size=4)
+    recipe = replace(DEFAULT, epochs=2, batch_size=4, learning_rate=1e-3, muon=0)
     trainer, steps = trainer_of("cnn25d", synthetic.shapes(4, (9, 3), 0), recipe, 0, CPU), []
 
     def note(indices):
@@ -52,6 +54,42 @@ def test_an_epoch_sees_each_volume_once_at_the_scheduled_rates():
     np.testing.assert_allclose(
         [rates for _, rates in steps], [[r, r] for r in recipe.learning_rates(3)[3:]], 1e-6
     )
+
+
+def test_the_result_is_an_average_that_favours_recent_weights():
+    recipe = replace(DEFAULT, epochs=2, batch_size=4, averaging=0.25)
+    trainer, steps = trainer_of("cnn25d", synthetic.shapes(4, (9, 3), 0), recipe, 0, CPU), []
+    for epoch in range(2):
+        trainer.train_epoch(epoch, lambda: steps.append(deepcopy(trainer.model.state_dict())))
+    shares = (torch.linspace(0, 1, 7) ** 3).diff()  # over a long run, a mean age of a quarter
+    for name in ("features.block2.conv.weight", "features.block2.norm.running_var"):
+        expected = sum(share * state[name] for share, state in zip(shares, steps, strict=True))
+        torch.testing.assert_close(trainer.result.state_dict()[name], expected)
+
+
+@pytest.mark.parametrize("balance", [0.0, 0.5, 1.0])
+def test_rare_classes_are_drawn_more_often_and_evenly(balance):
+    torch.manual_seed(0)
+    data, sizes = synthetic.shapes(4, (3, 3), 0), np.array([81, 16, 4])
+    labels = np.repeat(np.arange(3), sizes)
+    data = replace(data, train=Split(data.train.volumes[labels], labels))
+    task = Classification("qcnn", data, replace(DEFAULT, balance=balance), CPU)
+    counts = torch.stack([task.order().bincount(minlength=101) for _ in range(200)]).numpy()
+    expected = sizes[labels] ** -balance * 101 / (sizes ** (1 - balance)).sum()
+    assert (counts.sum(1) == 101).all() and (abs(counts - expected) < 1).all()
+    np.testing.assert_allclose(counts.mean(0), expected, atol=0.15)
+
+
+def test_a_task_can_slow_or_stop_some_parameters():
+    class Partly(Classification):
+        def rate_factor(self, parameter):
+            return 0.0 if parameter.startswith("head.") else 1.0
+
+    trainer = Trainer(Partly("cnn25d", synthetic.shapes(4, (9, 3), 0), PAPER, CPU), 0)
+    before = deepcopy(trainer.model.state_dict())
+    trainer.train_epoch(0)
+    for name, parameter in trainer.model.named_parameters():
+        assert torch.equal(parameter, before[name]) == name.startswith("head.")
 
 
 def test_unknown_models_and_devices_are_named():
@@ -76,7 +114,7 @@ def test_peak_memory_is_the_most_held_at_once(device):
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_graphs_train_as_eager_steps_do(model):
     data = synthetic.shapes(16, (70, 30), 0)
-    recipe = replace(DEFAULT, epochs=6, learning_rate=3e-4, dropout=0.0, mirror=False, shift=0.0)
+    recipe = replace(DEFAULT, epochs=6, learning_rate=3e-4, dropout=0.0, mirror=False, shift=0.0, muon=1.0)
 
     def trained(graphs):
         trainer = trainer_of(model, data, recipe, 0, devices.prepare("cuda"))

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from qkernels.cli import main
-from qkernels.pipelines import folders, sources, store, team
+from qkernels.pipelines import folders, plots, sources, store, team
 from qkernels.pipelines.classification import Classification
 from qkernels.pipelines.recipes import Optimisation
 from qkernels.pipelines.task import Task
@@ -67,6 +67,9 @@ def run(root):
         if stops and epoch == stops[0]:
             stops.clear()
             raise KeyboardInterrupt
+
+    for name in ("curves", "roc", "confusion"):
+        setattr(plots, name, lambda *arguments: b"")
 
     def train(out, *options):
         command = ["train", "vesselmnist3d", "--size", "6", "--epochs", "2", "--device", "cpu"]
