@@ -7,7 +7,9 @@ import torch
 
 pytest.importorskip("triton")
 
-from qkernels.backends.gpu import stopwatch, timings_cache, tuned
+from qkernels.backends import gpu
+from qkernels.backends.blocks import Block
+from qkernels.backends.gpu import fused, stopwatch, timings_cache, tuned
 from qkernels.backends.gpu.stopwatch import Timing
 
 from ..accuracy import poisoned_buffers
@@ -122,3 +124,21 @@ def test_kernels_that_cannot_be_built_leave_plain_pytorch(monkeypatch):
         assert plan().form("forward").startswith("torch")
     with pytest.raises(PermissionError):
         plan(only_triton=True).form("forward")
+
+
+def test_a_block_that_cannot_be_built_leaves_the_separate_modules(monkeypatch):
+    def fail(_):
+        raise PermissionError("the cache is read-only")
+
+    monkeypatch.setattr(fused.TritonBlockPlan, "compile_ahead", fail)
+    block = Block(LAYER.but("unbuilt", batch=7).problem(torch.bfloat16), 0.0, 0.0, (1, 1), False, False)
+    with pytest.warns(RuntimeWarning, match="separately.*read-only"):
+        assert gpu.block_plan(block, False) is None
+    with pytest.raises(PermissionError):
+        gpu.block_plan(block, True)
+
+
+def test_a_depthwise_pointwise_layer_only_scales(timed):
+    layer = plan(outputs=LAYER.inputs, groups=LAYER.inputs // 4, kernel=1, padding=0)
+    assert layer.form("forward") == layer.form("input_grad") == "triton scaling"
+    assert not timed

@@ -22,7 +22,7 @@ def coordinates(index: tl.tensor, sizes: tl.tuple, DIMS: tl.constexpr) -> tl.tup
     found = ()
     for axis in tl.static_range(DIMS - 1, -1, -1):
         index, coordinate = divide(index, sizes[axis])
-        found = (coordinate,) + found
+        found = (coordinate,) + found  # type: ignore[assignment]
     return found + (index,)
 
 

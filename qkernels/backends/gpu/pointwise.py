@@ -276,11 +276,11 @@ class Activations(NamedTuple):
         else:
             lanes, most = max(pool[-1], gcd(size[-1], longest)), 4 if prod(size) > _SMALL_IMAGE else 32
             load = 1 if ragged else lanes
-        # Each load holds an address, so narrow ones leave registers for fewer values.
-        values = _THREADS * (32 if load >= 4 else 16)
+        # Each load holds an address, so narrow loads and 64-bit offsets leave registers for fewer values.
+        wide = prod(self.shape) >= INT32_ROOM
+        values = _THREADS * (32 if load >= 4 else 16) // (2 if wide else 1)
         tile_channels = min(most, triton.next_power_of_2(channels))
         strips = values // (tile_channels * lanes)
-        wide = prod(self.shape) >= INT32_ROOM
         spec = _Spec(channels, self.channels_last, pool, lanes, ragged, strips, tile_channels, wide)
         pooled = tuple(n // window for n, window in zip(size, pool, strict=True))
         return replace(spec, slope=self.slope, dropout=self.dropout > 0), size, pooled

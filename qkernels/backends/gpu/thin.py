@@ -167,11 +167,9 @@ def _input_grad(
     for tap in tl.range(0, TAPS):
         reader, rest, valid = (), tap, sample < batch
         for axis in tl.static_range(S.dims - 1, -1, -1):
-            reach = (
-                rest % operand_axis(OP, axis).taps * operand_axis(OP, axis).step
-                + operand_axis(OP, axis).start
-            )
-            reader, rest = (at[axis] - reach,) + reader, rest // operand_axis(OP, axis).taps
+            rest, along = rest // operand_axis(OP, axis).taps, rest % operand_axis(OP, axis).taps
+            reach = along * operand_axis(OP, axis).step + operand_axis(OP, axis).start
+            reader = (at[axis] - reach,) + reader  # type: ignore[assignment]
             valid &= at[axis] >= reach
         index = 0
         for axis in tl.static_range(S.dims):
@@ -195,12 +193,13 @@ class Thin(NamedTuple):
     x: Layout
     precision: str
 
-    def _spec(self, pixels: int, **flags: bool) -> _Spec:
+    def _spec(self, **flags: bool) -> _Spec:
         b, p = self.block, self.block.problem
         inputs = p.input_shape[1]
         source = Operand(Mix(REAL.input_mix), 1, inputs, inputs, window_axes(p, False), True, 1)
         # A ragged last slab counts past the end.
         wide = 2 * max(self.x.extent, SIDE.value * b.pixels) >= INT32_ROOM
+        pixels = 32 if wide else 64  # 64-bit offsets take twice the registers
         return _Spec(
             source, p.output_shape[1], p.channels_last, b.pool, b.slope, self.precision, pixels, wide, **flags
         )
@@ -215,22 +214,22 @@ class Thin(NamedTuple):
 
     def forward(self, has_bias: bool, keeps_signs: bool) -> tuple[Launch]:
         """Takes (x, weight, bias, y, signs)."""
-        spec, dtype = self._spec(64, has_bias=has_bias, keeps_signs=keeps_signs), self.block.problem.dtype
+        spec, dtype = self._spec(has_bias=has_bias, keeps_signs=keeps_signs), self.block.problem.dtype
         dtypes, aligned = (*[dtype] * 4, torch.uint8), (False, False, False, True, True)
         return (Launch(_forward, self._tiles(spec), dtypes, self._numbers, spec, aligned),)
 
     def weight_grad(self) -> tuple[Launch, int]:
         """Takes (x, dy, signs, partial sums). Also the number of slabs."""
-        spec, dtype = self._spec(64), self.block.problem.dtype
+        spec, dtype = self._spec(), self.block.problem.dtype
         steps = triton.cdiv(self._tiles(spec), _SLABS)
         slabs, dtypes = triton.cdiv(self._tiles(spec), steps), (dtype, dtype, torch.uint8, torch.float32)
         return Launch(
-            _weight_grad, slabs, dtypes, (*self._numbers, steps), spec, (False, True, True, True)
+            _weight_grad, slabs, dtypes, (*self._numbers, steps), spec, (False, True, True, True), warps=8
         ), slabs
 
     def input_grad(self) -> tuple[Launch]:
         """Takes (dy, weight, signs, dx), where `x` is the layout of `dx`."""
-        spec, dtype, (batch, inputs, *size) = self._spec(64), self.block.problem.dtype, self.x.shape
+        spec, dtype, (batch, inputs, *size) = self._spec(), self.block.problem.dtype, self.x.shape
         programs, numbers = (
             triton.cdiv(batch * prod(size), spec.pixels) * inputs,
             (self.x.view, *self._numbers[2:]),
