@@ -121,3 +121,10 @@ def test_compare_defaults_to_the_papers_sets_size_and_recipe(tmp_path, capsys):
     assert [row["dataset"] for row in rows] == names
     assert (rows[0]["size"], rows[0]["parameters"], rows[0]["paper_accuracy"]) == ("64", "309680", "0.7214")
     assert "Recipe: paper" in (out / "table.md").read_text()
+
+
+def test_train_never_replaces_its_own_sheet(tmp_path, capsys):
+    needs_extra()
+    (tmp_path / "split.csv").write_text("path,label\n")
+    assert main(["train", str(tmp_path / "split.csv"), "--out", str(tmp_path), "--overwrite"]) == 1
+    assert "would overwrite its input" in capsys.readouterr().err

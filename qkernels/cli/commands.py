@@ -6,7 +6,9 @@ from argparse import Namespace
 from dataclasses import replace
 
 from ..pipelines import catalogue, paper
+from ..pipelines.errors import PipelineError
 from ..pipelines.recipes import RECIPES, Recipe
+from .options import path
 
 
 def _recipe(options: Namespace) -> Recipe:
@@ -54,6 +56,8 @@ def train(options: Namespace) -> None:
 
     def load() -> Dataset:
         run_folder.check_free(out, **rerun)
+        if path(options.source).resolve() == (out / "split.csv").resolve():
+            raise PipelineError(f"the run would overwrite its input, {options.source}: choose another --out")
         return sources.load(
             options.source, options.label, options.size, options.root, options.seed, options.test, out
         )
