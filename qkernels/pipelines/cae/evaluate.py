@@ -159,6 +159,7 @@ def _baselines(volumes: np.ndarray, training: np.ndarray, pca: bool) -> list[Met
     if not len(training):
         progress.say("The sheet has none of the training scans, so there are no baselines.")
         return []
+    progress.say(f"The baselines learn from the {len(training)} training scans in the sheet")
     methods = [Method("mean", "", None, baselines.fit_mean(volumes, training))]
     if pca:
         methods.append(Method("PCA", "", None, baselines.fit_pca(volumes, CODE_SIZE, training)))
