@@ -128,3 +128,13 @@ def test_train_never_replaces_its_own_sheet(tmp_path, capsys):
     (tmp_path / "split.csv").write_text("path,label\n")
     assert main(["train", str(tmp_path / "split.csv"), "--out", str(tmp_path), "--overwrite"]) == 1
     assert "would overwrite its input" in capsys.readouterr().err
+
+
+def test_a_closed_pipe_ends_a_command_quietly():
+    setup = (
+        "import os; from qkernels.cli import commands\n"
+        "def info(options): print('row')\n"
+        "commands.info = info; reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1)"
+    )
+    result = without(("torch",), "info", setup=setup)
+    assert (result.returncode, result.stderr) == (141, "")

@@ -1,5 +1,6 @@
 """The `qkernels` command. PyTorch loads only once a command runs, so help and usage errors are instant."""
 
+import os
 import sys
 from collections.abc import Sequence
 from io import TextIOWrapper
@@ -19,6 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit would complain
+        return 141
     except KeyboardInterrupt:
         print(f"qkernels {options.command}: interrupted", file=sys.stderr)
         return 130

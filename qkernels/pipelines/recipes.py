@@ -73,7 +73,7 @@ class Recipe(Optimisation):
 
 DEFAULT = Recipe(
     name="default",
-    epochs=40,
+    epochs=50,
     batch_size=32,
     learning_rate=3e-3,
     weight_decay=0.05,
