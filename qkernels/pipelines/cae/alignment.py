@@ -126,7 +126,8 @@ def _likeness(aligned: np.ndarray) -> float:
 
 
 def _scaled(voxels: np.ndarray) -> np.ndarray:
-    return np.rint(255 * np.clip(voxels / guard.peak(voxels[voxels > 0]), 0, 1)).astype(np.uint8)
+    shares = np.clip(voxels / guard.peak(voxels[voxels > 0]), 0, 1)
+    return np.rint(guard.PREPARED_PEAK * shares).astype(np.uint8)
 
 
 @cache
@@ -161,6 +162,7 @@ def _aligned(brain: np.ndarray, affine: np.ndarray) -> Scan:
 def prepared(scan: Scan, voxel: int = 2, n4: bool = True) -> Scan:
     """A T1 scan, with or without its skull, as uint8 on `grid(voxel)`."""
     volume, affine = scan
+    volume = volume - max(volume.min(), 0)  # air gives no signal, so a floor above zero is an offset
     mask = _brain_mask(volume, affine)
     brain = np.where(mask, volume / np.median(volume[mask]), 0).astype(np.float32)
     if n4:

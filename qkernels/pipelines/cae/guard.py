@@ -16,6 +16,7 @@ from scipy import ndimage
 from .. import preparation
 from ..errors import PipelineError
 
+PREPARED_PEAK = 255
 _CELLS = 48  # along the longest axis: 4 mm on either of `prepare`'s grids
 _TISSUE = 0.25  # of a scan's typical brightness: over noise and CSF, under grey matter
 _MARGIN = 0.08  # of the usual brain's radius: 6 mm
@@ -35,7 +36,7 @@ class Measures(NamedTuple):
 
 
 def peak(brain: np.ndarray) -> float:
-    """The intensity that `prepare` scales to 255, from a brain's voxels."""
+    """The intensity that `prepare` scales to `PREPARED_PEAK`, from a brain's voxels."""
     return float(np.percentile(brain, 99.9))
 
 
@@ -53,6 +54,10 @@ def _cells(volume: np.ndarray) -> tuple[np.ndarray, float]:
     threshold = _TISSUE * positive[totals.searchsorted(totals[-1] / 2)]
     brightest = peak(volume[volume > threshold])
     return np.where(cells > threshold, cells / brightest, 0), brightest
+
+
+def _near_one(ratio: float) -> bool:
+    return 1 / _BRIGHTNESS_FACTOR <= ratio <= _BRIGHTNESS_FACTOR
 
 
 def correlation(first: np.ndarray, second: np.ndarray) -> float:
@@ -116,7 +121,7 @@ class Guard:
             found = f"it reaches {rim:.0%} of their outline, and must reach {_LEAST_RIM:.0%}"
         elif gain > _MOST_GAIN:
             found = f"it fits them far better when turned by {_TURN}°"
-        elif not 1 / _BRIGHTNESS_FACTOR <= brightness <= _BRIGHTNESS_FACTOR:
+        elif not _near_one(brightness):
             found = f"its intensities peak at {brightness * self._peak:.4g}, and theirs at {self._peak:.4g}"
         else:
             return ""
@@ -124,7 +129,12 @@ class Guard:
 
     def check(self, volume: np.ndarray, name: object) -> None:
         if fault := self.fault(volume):
-            raise PipelineError(f"{name}: {fault}: run it through `qkernels cae prepare` first")
+            way = "run it through `qkernels cae prepare` first"
+            if not _near_one(PREPARED_PEAK / self._peak):  # what `prepare` writes would be refused in turn
+                way += (
+                    f", and multiply that by {self._peak / PREPARED_PEAK:.3g} for the training scans' units"
+                )
+            raise PipelineError(f"{name}: {fault}: {way}")
 
 
 def check_all(learnt: dict[str, Any], volumes: Iterable[np.ndarray], names: Iterable[object]) -> None:

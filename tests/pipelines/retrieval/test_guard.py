@@ -81,3 +81,12 @@ def test_bad_training_scans_are_listed_together():
     volumes[2], volumes[5] = np.roll(volumes[2], 5, 0), volumes[5] / 800
     with pytest.raises(PipelineError, match=r"2 faults.*\n  c: .*\n  f: "):
         guard.check_all(guard.learn(volumes), volumes, "abcdefg")
+
+
+def test_the_way_out_leads_to_the_training_scans_units():
+    volume = phantom(0)[0] / 820
+    check = guard.Guard(guard.learn([volume]))
+    with pytest.raises(PipelineError, match=r"cae prepare` first, and multiply that by 0\.0039"):
+        check.check(255 * volume, "x")
+    with pytest.raises(PipelineError, match=r"cae prepare` first$"):
+        guard.Guard(guard.learn([255 * volume])).check(volume, "x")

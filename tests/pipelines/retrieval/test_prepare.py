@@ -69,6 +69,14 @@ def test_n4_removes_a_known_field():
     assert corrected.std() / corrected.mean() < 0.2 * biased[brain].std()
 
 
+def test_an_offset_in_the_intensities_changes_nothing(ixi, monkeypatch):
+    monkeypatch.setattr(alignment, "_brain_mask", lambda volume, affine: volume != 0)
+    monkeypatch.setattr(alignment, "_aligned", scans.Scan)
+    scan = scans.read(ixi[0])
+    plain, raised = (alignment.prepared(scan._replace(voxels=scan.voxels + n), n4=False) for n in (0, 1000))
+    assert np.array_equal(plain.voxels, raised.voxels)
+
+
 def test_a_scan_with_inverted_contrast_is_refused(ixi, monkeypatch):
     voxels, affine = scans.read(ixi[0])
     monkeypatch.setattr(alignment, "_to_template", lambda brain, affine, masked: affine)
