@@ -68,8 +68,8 @@ def code_map(
     plane = PCA(2, random_state=seed)
     places = plane.fit_transform(codes)
     if write:
-        if colour in known:
-            values = columns.values([entry.columns.get(colour, "") for entry in entries])
+        if colour and colour in known:
+            values = columns.values(colour, [entry.columns.get(colour, "") for entry in entries])
         else:
             values = list(map(str, labels))
         write(views.code_map(places, plane.explained_variance_ratio_, values, colour or "cluster"))

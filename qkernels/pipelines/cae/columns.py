@@ -5,10 +5,14 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from .. import sheets
+from .. import progress, sheets
 from ..errors import PipelineError
 
-_NO_NUMBER = ("", "na", "n/a", "nan", "#n/a", "null", "none", "-", "?", ".")
+_MISSING = ("", "na", "n/a", "nan", "#n/a", "null", "?", ".")
+_NO_NUMBER = (*_MISSING, "none", "-")  # these two can also be categories
+_NUMBERS_A_WORD = 5  # different numbers for each different word, in a column of measurements
+
+Values = np.ndarray | list[str]  # numbers with NaN for those missing, or categories with ""
 
 
 def named(text: str, known: Collection[str]) -> str:
@@ -19,13 +23,26 @@ def named(text: str, known: Collection[str]) -> str:
     return name
 
 
-def values(cells: Sequence[str]) -> np.ndarray | list[str]:
-    """Numbers, with NaN for those missing, if it has over two and nothing else. Otherwise the text."""
+def values(name: str, cells: Sequence[str]) -> Values:
+    """Numbers, if it has over two and hardly anything else. An age of "90+" makes no categories of ages."""
+    numbers = {cell: _number(cell) for cell in cells if cell.lower() not in _NO_NUMBER}
+    words = [cell for cell, number in numbers.items() if math.isnan(number)]
+    different = len({number for number in numbers.values() if not math.isnan(number)})
+    if different <= 2 or different < _NUMBERS_A_WORD * len(words):
+        return ["" if cell.lower() in _MISSING else cell for cell in cells]
+    if words:
+        progress.say(f"The column {name!r} holds numbers, so cells such as {words[0]!r} count as missing")
+    return np.array([numbers.get(cell, math.nan) for cell in cells])
+
+
+def filled(column: Values) -> np.ndarray:
+    return ~np.isnan(column) if isinstance(column, np.ndarray) else np.array(column, str) != ""
+
+
+def _number(cell: str) -> float:
     try:
-        numbers = np.array(
-            [math.nan if c.lower() in _NO_NUMBER else float(c.replace(",", ".")) for c in cells]
-        )
+        number = float(cell.replace(",", "."))
     except ValueError:
-        return list(cells)
-    numbers[np.isinf(numbers)] = math.nan
-    return numbers if len(np.unique(numbers[~np.isnan(numbers)])) > 2 else list(cells)
+        return math.nan
+    # Python reads a label such as 002_1 as 21.
+    return number if math.isfinite(number) and "_" not in cell else math.nan

@@ -37,19 +37,14 @@ def _score(measure: str, method: str, each: Sequence[float]) -> Score:
     return Score(measure, method, float(np.mean(each)), low, high, len(each))
 
 
-def _filled(values: np.ndarray | list[str]) -> np.ndarray:
-    return ~np.isnan(values) if isinstance(values, np.ndarray) else np.array(values) != ""
-
-
 def likeness(
-    name: str, cells: Sequence[str], codes: Codes, gallery: np.ndarray, queries: np.ndarray, count: int
+    name: str, column: columns.Values, codes: Codes, gallery: np.ndarray, queries: np.ndarray, count: int
 ) -> Iterator[Score]:
     """The neighbours' mean absolute error in a measurement, or their agreement in a category.
 
-    `gallery` and `queries` are places in `cells` and in the codes. Scans with no value take no part.
+    `gallery` and `queries` are places in `column` and in the codes. Scans with no value take no part.
     """
-    values = columns.values([cell.casefold() for cell in cells])
-    filled, numeric, values = _filled(values), isinstance(values, np.ndarray), np.asarray(values)
+    filled, numeric, values = columns.filled(column), isinstance(column, np.ndarray), np.asarray(column)
     gallery, queries = gallery[filled[gallery]], queries[filled[queries]]
     title = f"{name} error" if numeric else f"{name} agreement"
 
@@ -87,17 +82,25 @@ def measure(
     folder, rows = Path(run).expanduser(), sheets.read(sheet)
     known = list(rows[0].columns)
     names = [columns.named(n, known) for n in names] if names else [n for n in USUAL_COLUMNS if n in known]
-    model, own_rows = trained.load(folder, device), sheets.read(folder / cohort.SPLIT_SHEET)
+    model = trained.load(folder, device)
+    if not (own_sheet := folder / cohort.SPLIT_SHEET).is_file():
+        raise PipelineError(
+            f"{folder} has no {own_sheet.name} to say which scans it learnt from: give the --out folder of "
+            "`qkernels cae train`"
+        )
     volumes = checked_volumes(rows, model)
-    sides = sides_in_run(rows, volumes, own_rows)
+    sides = sides_in_run(rows, volumes, sheets.read(own_sheet))
+    seen = {row.subject.casefold() for row, side in zip(rows, sides, strict=True) if side == "train"} - {""}
+    # A scan that is listed twice would count twice, and its copy would find the wrong one of the two.
+    _, firsts = np.unique(list(map(cohort.digest, cohort.each_volume(volumes))), return_index=True)
+    sides[np.setdiff1d(np.arange(len(rows)), firsts)] = ""
     training = np.flatnonzero(sides == "train")
-    seen = {rows[n].subject.casefold() for n in training} - {""}
     unseen = [int(n) for n in np.flatnonzero(sides == split) if rows[n].subject.casefold() not in seen]
     # The training scans come first from here on, and then the queries.
     used = training.tolist() + unseen
     gallery, queries = np.split(np.arange(len(used)), [len(training)])
-    cells = {name: [rows[n].columns[name] for n in used] for name in names}
-    having = {f" with a value of {name}": _filled(columns.values(own)) for name, own in cells.items()}
+    values = {name: columns.values(name, [rows[n].columns[name].casefold() for n in used]) for name in names}
+    having = {f" with a value of {name}": columns.filled(own) for name, own in values.items()}
     for which, filled in ({"": np.ones(len(used), bool)} | having).items():
         if filled[gallery].sum() <= count or not filled[queries].any():
             raise PipelineError(
@@ -125,7 +128,7 @@ def measure(
 
     progress.say(f"Searching {len(gallery)} training scans with {len(queries)} {split} scans")
     codes = encoded("Encoding", used)
-    scores = [s for name in names for s in likeness(name, cells[name], codes, gallery, queries, count)]
+    scores = [s for name in names for s in likeness(name, values[name], codes, gallery, queries, count)]
     for title, shift in (("noisy copy found", 0), ("noisy shifted copy found", 1)):
         copies = encoded("Encoding copies", unseen, _NOISE * model.scale, shift)
         scores += _recall(title, codes, copies, queries)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from ..plots import literal_text, png
 
 _PLANES = ("Sagittal, front on the right", "Coronal, left on the left", "Axial, left on the left")
-_MISSING = "0.8"
+_GREY = (0.8, 0.8, 0.8, 1.0)  # for a missing value
 _PALETTE = [*colormaps["tab10"](range(7)), *colormaps["tab10"]([8, 9]), *colormaps["tab20b"](range(0, 20, 4))]
 _MOST_POINTS = 50_000
 
@@ -65,10 +65,9 @@ def _by_category(axes: Axes, places: np.ndarray, cells: Sequence[str], size: flo
     shown = sorted((cell for cell, _ in counts.most_common(len(_PALETTE))), key=lambda c: (len(c), c))
     colours = dict(zip(shown, _PALETTE, strict=False))
     rest = np.array([cell not in colours for cell in cells])
-    grey = (0.8, 0.8, 0.8, 1.0)
-    axes.scatter(places[:, 0], places[:, 1], s=size, c=[colours.get(cell, grey) for cell in cells])
+    axes.scatter(places[:, 0], places[:, 1], s=size, c=[colours.get(cell, _GREY) for cell in cells])
     keys = [(_short(cell), colour) for cell, colour in colours.items()]
-    keys += [("others" if len(counts) > len(shown) else "missing", grey)] * bool(rest.any())
+    keys += [("others" if len(counts) > len(shown) else "missing", _GREY)] * bool(rest.any())
     handles = [axes.scatter([], [], color=colour) for _, colour in keys]
     axes.legend(handles, [text for text, _ in keys], loc="upper left", bbox_to_anchor=(1, 1))
 
@@ -83,7 +82,7 @@ def code_map(
     drawn = np.random.default_rng(0).permutation(len(places))[:_MOST_POINTS]
     size = float(np.clip(5000 / len(drawn), 1, 30))
     if isinstance(values, np.ndarray):
-        colours = colormaps["viridis"].with_extremes(bad=_MISSING)
+        colours = colormaps["viridis"].with_extremes(bad=_GREY)
         x, y = places[drawn].T
         points = axes.scatter(x, y, s=size, c=values[drawn], cmap=colours, plotnonfinite=True)
         figure.colorbar(points, label=_short(column))

@@ -33,6 +33,14 @@ def test_the_map_takes_any_column(archive, tmp_path, capsys):
 
 
 def test_numbers_and_categories():
-    np.testing.assert_equal(columns.values(["38,5", "", "NA", "7", "1e2"]), [38.5, np.nan, np.nan, 7, 100])
-    for cells in (["1", "2", "", "1"], ["1", "2", "3", "III"]):
-        assert columns.values(cells) == cells
+    ages = columns.values("age", ["38,5", "", "NA", "7", "1e2", "-"])
+    np.testing.assert_equal(ages, [38.5, np.nan, np.nan, 7, 100, np.nan])
+    for cells in (["1", "2", "", "1"], ["1", "2", "3", "III"], ["+", "-", "none"], ["1_1", "1_2", "2_1"]):
+        assert columns.values("kind", cells) == cells
+    assert columns.values("sex", ["F", "n/a", "M", "NaN"]) == ["F", "", "M", ""]
+
+
+def test_a_stray_word_leaves_a_column_of_numbers(capsys):
+    ages = columns.values("age", ["61", "90+", "62", "70", "88", "89", "90+"])
+    np.testing.assert_equal(ages, [61, np.nan, 62, 70, 88, 89, np.nan])
+    assert "'90+' count as missing" in capsys.readouterr().err
