@@ -37,7 +37,7 @@ class Classification(Task):
         if model not in MODELS:
             raise PipelineError(f"model {model!r} is unknown: use one of {', '.join(MODELS)}")
         self.model_name, self.data, self.device = model, data, device
-        self.recipe = recipe.for_data(data.mirror_safe)
+        self.recipe = recipe.for_data(data.mirror_safe, len(data.train))
         self.label = f"{model} on {data.name} at {data.size}³"
         self.train, self.val = Batches(data.train, device), Batches(data.val, device)
         self.train_count, self.val_count = len(data.train), len(data.val)

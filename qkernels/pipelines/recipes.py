@@ -57,12 +57,14 @@ class Recipe(Optimisation):
     feature_dropout: float
     mirror: bool | None  # flip each axis half the time; None does so only on data known to allow it
     shift: float  # the largest move along each axis, as a share of the edge
+    shift_from: int = 0  # the fewest training volumes that are shifted; smaller sets lose by it
     balance: float = 0.0  # a class of n volumes is drawn in proportion to n ** (1 - balance)
     flip_averaging: bool = False  # predict from all eight mirror images, if training mirrors
 
-    def for_data(self, mirror_safe: bool) -> "Recipe":
-        """The recipe with its mirroring decided."""
-        return replace(self, mirror=mirror_safe) if self.mirror is None else self
+    def for_data(self, mirror_safe: bool, count: int) -> "Recipe":
+        """The recipe as it applies to `count` training volumes, with its mirroring and shifts decided."""
+        mirror = mirror_safe if self.mirror is None else self.mirror
+        return replace(self, mirror=mirror, shift=self.shift if count >= self.shift_from else 0.0)
 
     def views(self) -> list[tuple[int, ...]]:
         """What a prediction is averaged over, as `inference.View`."""
@@ -87,6 +89,7 @@ DEFAULT = Recipe(
     feature_dropout=0.0,
     mirror=None,
     shift=0.05,
+    shift_from=500,
     balance=0.5,
     flip_averaging=True,
 )

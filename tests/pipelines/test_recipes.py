@@ -26,15 +26,15 @@ def test_a_run_of_one_step_still_learns(recipe):
 
 def test_the_default_mirrors_only_safe_data_unless_asked():
     sided = SETS["organmnist3d"].mirror_safe
-    assert DEFAULT.for_data(sided).mirror is False
-    assert DEFAULT.for_data(SETS["vesselmnist3d"].mirror_safe).mirror is True
-    assert replace(DEFAULT, mirror=True).for_data(sided).mirror is True
-    assert PAPER.for_data(sided).mirror is True
+    assert DEFAULT.for_data(sided, 1000).mirror is False
+    assert DEFAULT.for_data(SETS["vesselmnist3d"].mirror_safe, 1000).mirror is True
+    assert replace(DEFAULT, mirror=True).for_data(sided, 1000).mirror is True
+    assert PAPER.for_data(sided, 1000).mirror is True
 
 
 def test_predictions_are_averaged_over_flips_only_where_training_mirrors():
-    assert len(set(DEFAULT.for_data(True).views())) == 8
-    assert DEFAULT.for_data(False).views() == PAPER.views() == [(1, 2, 3)]
+    assert len(set(DEFAULT.for_data(True, 1000).views())) == 8
+    assert DEFAULT.for_data(False, 1000).views() == PAPER.views() == [(1, 2, 3)]
 
 
 def test_the_paper_uses_none_of_our_additions():
@@ -44,3 +44,7 @@ def test_the_paper_uses_none_of_our_additions():
 def test_no_epochs_is_refused():
     with pytest.raises(PipelineError, match="epochs is 0"):
         replace(DEFAULT, epochs=0)
+
+
+def test_the_default_does_not_shift_a_small_set():
+    assert (DEFAULT.for_data(False, 110).shift, DEFAULT.for_data(False, 1000).shift) == (0, DEFAULT.shift)

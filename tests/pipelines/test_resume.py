@@ -21,7 +21,7 @@ from qkernels.pipelines.recipes import DEFAULT, PAPER  # noqa: E402
 from qkernels.pipelines.train import train  # noqa: E402
 from qkernels.pipelines.trainer import Step  # noqa: E402
 
-SHORT = replace(DEFAULT, epochs=3, batch_size=16)  # three steps an epoch
+SHORT = replace(DEFAULT, epochs=3, batch_size=16, shift=0.2, shift_from=0)  # three steps an epoch
 
 
 @pytest.fixture

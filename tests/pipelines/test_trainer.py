@@ -138,7 +138,9 @@ def test_cuda_graphs_train_as_eager_steps_do(model):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("model", MODELS)
 def test_cuda_replays_draw_new_randomness_follow_the_rate_and_never_wait(model):
-    trainer = trainer_of(model, synthetic.shapes(16, (160, 3), 0), PAPER, 0, devices.prepare("cuda"))
+    trainer = trainer_of(
+        model, synthetic.shapes(16, (160, 3), 0), replace(DEFAULT, shift_from=0), 0, devices.prepare("cuda")
+    )
     trainer.train_epoch(0)
     before, indices, losses = weights(trainer), torch.arange(32, device="cuda"), []
     trainer.step.rate.zero_()
