@@ -36,6 +36,7 @@ class FusedBlock(nn.Sequential):
     Consecutive runs, also in nested blocks, store only their activations. Any other module, and any with a
     hook, runs as usual.
 
+    >>> from qkernels import QBatchNorm2d, QConv2d
     >>> block = FusedBlock(QConv2d(8, 16, 3, padding=1), nn.ReLU(), QBatchNorm2d(16), nn.AvgPool2d(2))
     >>> block(torch.randn(2, 8, 6, 6)).shape
     torch.Size([2, 16, 3, 3])
