@@ -33,7 +33,7 @@ def evaluate(options: Namespace) -> None:
     sheet = runs.pop() if runs[-1].is_file() or runs[-1].suffix.lower() == ".csv" else None
     if not runs:
         raise PipelineError(f"{sheet} is not a run: give the --out folder of `qkernels cae train` before it")
-    table = evaluate(runs, options.out, sheet, options.test, options.pca, options.device)
+    table = evaluate(runs, options.out, sheet, options.test, options.pca, options.device, options.overwrite)
     progress.say(f"The tables and the figures are in {options.out}")
     sys.stdout.write(tables.as_csv(table))
 
@@ -73,4 +73,5 @@ def add_commands(command: Callable[[Callable[[Namespace], None]], ArgumentParser
         action="store_false",
         help="leave out the PCA baseline, which is most of the time",
     )
+    add("--overwrite", action="store_true", help="replace an earlier evaluation in --out")
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")

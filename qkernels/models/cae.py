@@ -7,13 +7,8 @@ from ..nn import FusedBlock
 from .cae_layers import tied_conv, unpool_tied_conv
 
 KERNELS = 27
-BLOCK_LENGTHS = (
-    1,
-    1,
-    1,
-    3,
-    3,
-)  # convolutions in each block, outermost first; the paper leaves the last two open
+# The convolutions in each block, outermost first. The paper leaves the last two open.
+BLOCK_LENGTHS = (1, 1, 1, 3, 3)
 
 
 class CAE3D(nn.Module):

@@ -40,8 +40,8 @@ def write_sheet(path, rows, header=("path", "split")):
 @pytest.fixture(scope="module")
 def sheet(tmp_path_factory):
     folder = tmp_path_factory.mktemp("brains")
-    rows = [[write(folder / f"${n}$.nii", brain(n)), split] for n, split in enumerate(SPLITS)]
-    return write_sheet(folder / "scans.csv", rows)
+    rows = [[write(folder / f"${n}$.nii", brain(n)), split, f"S{n}"] for n, split in enumerate(SPLITS)]
+    return write_sheet(folder / "scans.csv", rows, ["path", "split", "subject"])
 
 
 @pytest.fixture(scope="module")
@@ -169,10 +169,24 @@ def test_a_depth_that_cannot_be(capsys, sheet, tmp_path, options, message):
 def test_a_training_scan_never_counts_as_unseen(capsys, sheet, paper_run, tmp_path):
     renamed = shutil.copy(sheet.parent / "$0$.nii", tmp_path / "copy.nii")
     new = write(tmp_path / "new.nii", brain(30))
-    other = write_sheet(tmp_path / "other.csv", [[renamed, "test"], [new, "train"]])
+    other = write_sheet(tmp_path / "other.csv", [[renamed, "test"], [new, "test"]])
     assert cae(capsys, "evaluate", paper_run, other, "--no-pca", "--out", tmp_path / "out")[0] == 0
     found = {row.path.name: row.columns["split"] for row in sheets.read(tmp_path / "out" / evaluate.ERRORS)}
     assert found == {"copy.nii": "train", "new.nii": "test"}
+
+
+def test_a_training_scan_saved_again_is_refused(capsys, paper_run, tmp_path):
+    other = write_sheet(tmp_path / "other.csv", [[write(tmp_path / "0.nii", brain(0).round()), "train"]])
+    status, _, err = cae(capsys, "evaluate", paper_run, other, "--out", tmp_path / "out")
+    assert status == 1 and "does not know, such as" in err
+
+
+def test_new_scans_get_the_runs_baseline_and_no_seen_subject(capsys, paper_run, tmp_path):
+    rows = [[write(tmp_path / f"{n}.nii", brain(n)), subject] for n, subject in ((30, "s0"), (31, "new"))]
+    other = write_sheet(tmp_path / "other.csv", rows, ["path", "subject"])
+    _, (_, mean), err = cae(capsys, "evaluate", paper_run, other, "--no-pca", "--out", tmp_path / "out")
+    expected = np.sqrt(((brain(31) - np.mean([brain(n) for n in range(10)], 0)) ** 2).mean()) / 10
+    assert "Leaving out 1" in err and float(mean["test_rmse"]) == pytest.approx(expected, abs=1e-4)
 
 
 def test_no_test_leaves_those_scans_unread(capsys, paper_run, tmp_path):
@@ -184,7 +198,7 @@ def test_no_test_leaves_those_scans_unread(capsys, paper_run, tmp_path):
 def test_no_file_of_the_users_is_replaced(capsys, paper_run, tmp_path):
     (tmp_path / evaluate.TABLE).write_text("mine")
     status, _, err = cae(capsys, "evaluate", paper_run, "--out", tmp_path)
-    assert status == 1 and "another --out" in err and (tmp_path / evaluate.TABLE).read_text() == "mine"
+    assert status == 1 and "--overwrite" in err and (tmp_path / evaluate.TABLE).read_text() == "mine"
     status, _, err = cae(capsys, "train", paper_run / "split.csv", "--out", paper_run, "--overwrite")
     assert status == 1 and "overwrite its input" in err
 

@@ -63,8 +63,8 @@ def load(sheet: str | Path, seed: int = 0, folder: Path | None = None) -> Cohort
     scale = float(np.median([volume.max() for volume in each_volume(train)]))
 
     names = [name for name, part in parts.items() for _ in part]
-    cells = zip(paths, names, digests, strict=True)
-    split_sheet = sheets.as_csv(["path", "split", "digest"], cells)
+    cells = zip(paths, names, (row.subject for row in rows), digests, strict=True)
+    split_sheet = sheets.as_csv(["path", "split", "subject", "digest"], cells)
     return Cohort(Path(sheet).name, volumes, sides, affine, scale, learnt, split_sheet)
 
 

@@ -39,20 +39,19 @@ def evaluate(
     test: bool = True,
     pca: bool = True,
     device: str | None = None,
+    overwrite: bool = False,
 ) -> list[tables.Row]:
     """Scores runs that share their training scans, writes `FILES` in `out`, and returns the table.
 
-    The scans are those that the first run was given, or those of `sheet`. Any scan that the runs neither
-    trained nor validated on counts as a test scan, whatever the sheet calls it.
+    The scans are those that the first run was given, or those of `sheet`, as `sides_in_run` sorts them.
     """
-    folder, own_sheet = Path(out), Path(runs[0]) / cohort.SPLIT_SHEET
-    coders = [trained.load(run, device) for run in runs]
+    folder, coders = Path(out), [trained.load(run, device) for run in runs]
     _check_alike(runs, coders)
-    _check_folder(folder, Path(sheet or own_sheet))
-    first, known = coders[0], sheets.read(own_sheet)
+    _check_folder(folder, Path(sheet or Path(runs[0]) / cohort.SPLIT_SHEET), overwrite)
+    first, known = coders[0], scans_of(Path(runs[0]))
     rows = known if sheet is None else sheets.read(sheet)
     if not test:
-        rows = [row for row in rows if splits.SPELLINGS.get(row.columns.get("split", "").lower()) != "test"]
+        rows = [row for row in rows if _called(row) != "test"]
     if sheet is None and (lost := [row for row in rows if not row.path.exists()]):
         raise PipelineError(
             f"{len(lost)} of the run's scans are no longer where they were, such as {lost[0].path}: "
@@ -60,12 +59,12 @@ def evaluate(
         )
     volumes = checked_volumes(rows, first)
     sides = sides_in_run(rows, volumes, known)
-    scored = [number for number, side in enumerate(sides) if test or side != "test"]
+    scored = [number for number, side in enumerate(sides) if side in (SIDES if test else SIDES[:2])]
     if not scored:
-        raise PipelineError(f"{sheet} lists only test scans: leave out --no-test")
+        raise PipelineError(f"{sheet} has no scan to score: list other subjects, or leave out --no-test")
 
     methods = [_method(run, coder) for run, coder in zip(runs, coders, strict=True)]
-    methods += _baselines(volumes, np.flatnonzero(sides == "train"), pca)
+    methods += _baselines(first, known, volumes, np.flatnonzero(sides == "train"), pca)
     errors = np.full((len(methods), len(rows), 2), np.nan)
     progress.say(f"Scoring {len(scored)} scans")
     with progress.bar("Scoring", len(scored)) as advance:
@@ -115,13 +114,22 @@ def _check_alike(runs: Sequence[str | Path], coders: Sequence[Autoencoder]) -> N
             )
 
 
-def _check_folder(folder: Path, sheet: Path) -> None:
-    """An earlier evaluation may be replaced, and nothing else."""
-    names = folders.contents(folder)
-    if any(sheet.exists() and sheet.samefile(folder / name) for name in set(names) & set(FILES)):
+def _check_folder(folder: Path, sheet: Path, overwrite: bool) -> None:
+    taken = [folder / name for name in folders.contents(folder) if name in FILES]
+    if sheet.exists() and any(map(sheet.samefile, taken)):
         raise PipelineError(f"the evaluation would overwrite its input, {sheet}: choose another --out")
-    if (taken := sorted(set(names) & set(FILES))) and len(taken) < len(FILES):
-        raise PipelineError(f"{folder} holds {taken[0]}, and no earlier evaluation: choose another --out")
+    if taken and not overwrite:
+        raise PipelineError(f"{taken[0]} already exists: choose another --out, or pass --overwrite")
+
+
+def scans_of(run: Path) -> list[Row]:
+    """The scans that a run was given."""
+    if not (run / cohort.SPLIT_SHEET).is_file():
+        raise PipelineError(
+            f"{run} has no {cohort.SPLIT_SHEET} to say which scans it learnt from: give the --out folder of "
+            "`qkernels cae train`"
+        )
+    return sheets.read(run / cohort.SPLIT_SHEET)
 
 
 def checked_volumes(rows: Sequence[Row], coder: Autoencoder) -> np.ndarray:
@@ -138,28 +146,54 @@ def checked_volumes(rows: Sequence[Row], coder: Autoencoder) -> np.ndarray:
 
 
 def sides_in_run(rows: Sequence[Row], volumes: np.ndarray, known: Sequence[Row]) -> np.ndarray:
-    """Each scan's split in the run, known by its voxels or else by its path."""
+    """Each scan's split in the run, known by its voxels or else by its path.
+
+    A new scan is a test scan. One of a subject that an earlier split has is in none, which is "".
+    """
     sides = {
         key: row.columns["split"]
         for row in reversed(known)
         for key in (row.columns["digest"], row.path.resolve())
     }
     digests = map(cohort.digest, cohort.each_volume(volumes))
-    found = [
-        sides.get(d) or sides.get(row.path.resolve(), "test") for row, d in zip(rows, digests, strict=True)
-    ]
-    return np.array(found, str)
+    found = [sides.get(d) or sides.get(row.path.resolve()) for row, d in zip(rows, digests, strict=True)]
+    # It may be a training scan that was prepared or saved again, which would flatter the test score.
+    strangers = [row for row, side in zip(rows, found, strict=True) if not side and _called(row) in SIDES[:2]]
+    if strangers:
+        raise PipelineError(
+            f"the sheet has {len(strangers)} training or validation scans that the run does not know, such "
+            f"as {strangers[0].typed} ({strangers[0].place}): list the files that it was given, or, if it "
+            "has never seen these, call them test or delete the split column"
+        )
+    result = np.array([side or "test" for side in found], str)
+    subjects = np.array([row.subject.casefold() for row in rows], str)
+    for place, side in enumerate(SIDES[:2]):
+        seen = {row.subject.casefold() for row in known if row.columns["split"] == side}
+        seen = (seen | set(subjects[result == side])) - {""}
+        result[np.isin(result, SIDES[place + 1 :]) & np.isin(subjects, list(seen))] = ""
+    if left := np.count_nonzero(result == ""):
+        progress.say(f"Leaving out {left} of the scans, since the run has seen others of the same subjects")
+    return result
+
+
+def _called(row: Row) -> str | None:
+    return splits.SPELLINGS.get(row.columns.get("split", "").lower())
 
 
 def _method(run: str | Path, coder: Autoencoder) -> Method:
     return Method(coder.description["recipe"]["name"], str(run), getattr(coder.model, "depth", None), coder)
 
 
-def _baselines(volumes: np.ndarray, training: np.ndarray, pca: bool) -> list[Method]:
-    if not len(training):
-        progress.say("The sheet has none of the training scans, so there are no baselines.")
-        return []
-    progress.say(f"The baselines learn from the {len(training)} training scans in the sheet")
+def _baselines(
+    coder: Autoencoder, known: Sequence[Row], volumes: np.ndarray, training: np.ndarray, pca: bool
+) -> list[Method]:
+    """Fitted to the run's training scans: those at `training`, or if these are not all, the run's files."""
+    wanted = [row for row in known if row.columns["split"] == "train"]
+    if len(training) != len(wanted):
+        if not all(row.path.exists() for row in wanted):
+            progress.say("The run's training scans have moved: list them all in the CSV to get baselines.")
+            return []
+        volumes, training = checked_volumes(wanted, coder), np.arange(len(wanted))
     methods = [Method("mean", "", None, baselines.fit_mean(volumes, training))]
     if pca:
         methods.append(Method("PCA", "", None, baselines.fit_pca(volumes, CODE_SIZE, training)))

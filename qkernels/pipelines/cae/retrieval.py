@@ -9,7 +9,7 @@ import numpy as np
 from .. import progress, sheets, store
 from ..errors import PipelineError
 from . import baselines, cohort, columns, trained
-from .evaluate import checked_volumes, sides_in_run
+from .evaluate import checked_volumes, scans_of, sides_in_run
 from .nearest import Nearest
 
 USUAL_COLUMNS = ("age", "sex")
@@ -75,7 +75,7 @@ def measure(
 ) -> list[Score]:
     """Searches the run's training scans with those of `split`, and compares the columns in `names`.
 
-    Any scan that the run neither trained nor validated on is a test scan, whatever the sheet calls it.
+    `sides_in_run` says which scans are which.
     """
     if split not in ("val", "test") or count < 1:
         raise PipelineError(f"split {split!r} must be val or test, and count {count} at least 1")
@@ -83,19 +83,14 @@ def measure(
     known = list(rows[0].columns)
     names = [columns.named(n, known) for n in names] if names else [n for n in USUAL_COLUMNS if n in known]
     model = trained.load(folder, device)
-    if not (own_sheet := folder / cohort.SPLIT_SHEET).is_file():
-        raise PipelineError(
-            f"{folder} has no {own_sheet.name} to say which scans it learnt from: give the --out folder of "
-            "`qkernels cae train`"
-        )
+    given = scans_of(folder)
     volumes = checked_volumes(rows, model)
-    sides = sides_in_run(rows, volumes, sheets.read(own_sheet))
-    seen = {row.subject.casefold() for row, side in zip(rows, sides, strict=True) if side == "train"} - {""}
+    sides = sides_in_run(rows, volumes, given)
     # A scan that is listed twice would count twice, and its copy would find the wrong one of the two.
     _, firsts = np.unique(list(map(cohort.digest, cohort.each_volume(volumes))), return_index=True)
     sides[np.setdiff1d(np.arange(len(rows)), firsts)] = ""
     training = np.flatnonzero(sides == "train")
-    unseen = [int(n) for n in np.flatnonzero(sides == split) if rows[n].subject.casefold() not in seen]
+    unseen = np.flatnonzero(sides == split).tolist()
     # The training scans come first from here on, and then the queries.
     used = training.tolist() + unseen
     gallery, queries = np.split(np.arange(len(used)), [len(training)])
