@@ -28,14 +28,25 @@ class _Loss(nn.Module):
             return self.task.loss(self.model, indices)
 
 
+def _shared(loss: _Loss) -> nn.Module:
+    """The loss under DistributedDataParallel, with every process holding the leader's weights."""
+    shared = DistributedDataParallel(loss)
+    # The first backward pass regroups the gradients, which changes how three or more processes round
+    # their sum. Done here, it cannot make a resumed run's first step differ from an unbroken run's.
+    before = [buffer.clone() for buffer in loss.buffers()]
+    shared(torch.arange(1, device=loss.task.device)).backward()
+    loss.zero_grad()
+    for buffer, value in zip(loss.buffers(), before, strict=True):
+        buffer.copy_(value)
+    return shared
+
+
 class Step:
     """One update. The rate and the running loss are tensors on the device, so the host never waits."""
 
     def __init__(self, model: nn.Module, task: Task) -> None:
         device = task.device
-        self.loss: nn.Module = _Loss(model, task)
-        if team.size() > 1:
-            self.loss = DistributedDataParallel(self.loss)
+        self.loss = _Loss(model, task) if team.size() == 1 else _shared(_Loss(model, task))
         self.rate, self.loss_sum = torch.zeros((), device=device), torch.zeros((), device=device)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         filters = task.filters(model) if task.recipe.muon else {}
