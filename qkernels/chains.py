@@ -1,6 +1,7 @@
 """Runs consecutive fused blocks as one autograd node, so that only their activations are stored."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,13 @@ class Parameters(NamedTuple):
     bias: Tensor | None
     gain: Tensor | None  # the norm's weight
     offset: Tensor | None  # the norm's bias
+
+
+class Origin(NamedTuple):
+    """How to make a chain's input again, which then is not stored. The first weight must need no gradient."""
+
+    function: Callable[..., Tensor]
+    tensors: tuple[Tensor, ...]
 
 
 class _Saved(NamedTuple):
@@ -64,6 +72,8 @@ def _forward(x: Image, link: Link, p: Parameters, for_backward: bool) -> tuple[I
 
 def _backward(dy: Tensor, link: Link, p: Parameters, s: _Saved, needs: tuple[bool, ...]) -> list[Any]:
     """The gradients of the input and the parameters, in the order of `needs`."""
+    if not any(needs):
+        return [None] * len(needs)
     (plan, norm), slopes, gain_grad, offset_grad = link, None, None, None
     dy = plan.receive(dy)
     if norm and norm.from_batch:
@@ -111,38 +121,52 @@ def _unfused(x: Tensor, link: Link, p: Parameters, s: _Saved) -> Tensor:
 
 class _Chain(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, links: Sequence[Link], x: Tensor, *parameters: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, links: Sequence[Link], origin: Origin | None, x: Tensor, *parameters: Tensor | None
+    ) -> Tensor:
         image = Image(x)
         saved: list[Any] = []
         for link, p in zip(links, _groups(Parameters, parameters), strict=True):
             image, more = _forward(image, link, p, for_backward=True)
             saved += more
-        ctx.links = links
-        ctx.save_for_backward(*parameters, *saved)
+        if origin:
+            saved[0] = x.new_zeros(()).expand_as(x)
+        ctx.links, ctx.remake = links, origin and origin.function
+        ctx.save_for_backward(*parameters, *saved, *(origin.tensors if origin else ()))
         return image.values
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        tensors, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        parameters, saved = tensors[: len(needs) - 1], _groups(_Saved, tensors[len(needs) - 1 :])
+        links, needs, tensors = ctx.links, ctx.needs_input_grad[2:], iter(ctx.saved_tensors)
+        parameters = _groups(Parameters, list(islice(tensors, len(needs) - 1)))
+        saved = _groups(_Saved, list(islice(tensors, len(links) * len(_Saved._fields))))
+        ingredients, tensors = list(tensors), iter(())
         if not is_final(dy):
-            return None, *_through_unfused(dy, ctx.links, parameters, saved, needs)
+            with torch.enable_grad():
+                x = ctx.remake(*ingredients) if ctx.remake else saved[0].values
+            return None, None, *_through_unfused(dy, x, links, parameters, saved, needs)
+
+        ctx.maybe_clear_saved_tensors()  # so that each block's are freed as soon as it is done
         grads: list[Tensor | None] = []
-        for n, p in reversed(list(enumerate(_groups(Parameters, parameters)))):
-            first = 1 + n * len(p)
-            own = (any(needs[:first]), *needs[first : first + len(p)])
-            dy, *found = _backward(dy, ctx.links[n], p, saved[n], own) if any(own) else [None] * len(own)  # type: ignore[assignment]
+        for link, p in zip(reversed(links), reversed(parameters), strict=True):
+            needs, own = needs[: -len(p)], needs[-len(p) :]
+            dy, *found = _backward(dy, link, p, saved.pop(), (any(needs), *own))
             grads[:0] = found
-        return None, dy, *grads
+        return None, None, dy, *grads
 
 
 def _through_unfused(
-    dy: Tensor, links: Sequence[Link], parameters: Sequence[Any], saved: list[_Saved], needs: Sequence[bool]
+    dy: Tensor,
+    x: Tensor,
+    links: Sequence[Link],
+    parameters: Sequence[Parameters],
+    saved: list[_Saved],
+    needs: Sequence[bool],
 ) -> list[Tensor | None]:
     again = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
         # Aliases, so that a weight that is used twice gets each use's gradient once.
-        inputs: list[Any] = [None if t is None else t.view_as(t) for t in (saved[0].values, *parameters)]
+        inputs: list[Any] = [None if t is None else t.view_as(t) for t in chain([x], *parameters)]
         y = inputs[0]
         for link, p, s in zip(links, _groups(Parameters, inputs[1:]), saved, strict=True):
             y = _unfused(y, link, p, s)
@@ -151,11 +175,11 @@ def _through_unfused(
     return [next(found) if needed else None for needed in needs]
 
 
-def run(x: Tensor, links: Sequence[Link], parameters: Sequence[Parameters]) -> Tensor:
+def run(x: Tensor, links: Sequence[Link], parameters: Sequence[Parameters], origin: Origin | None) -> Tensor:
     """The last block's output. The tensors are plain ones, which the plans were made for."""
     flat = [tensor for p in parameters for tensor in p]
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *flat)):
-        return _Chain.apply(links, x, *flat)
+        return _Chain.apply(links, origin, x, *flat)
     image = Image(x)
     for link, p in zip(links, parameters, strict=True):
         image = _forward(image, link, p, for_backward=False)[0]

@@ -4,6 +4,7 @@ Each projection and each part's convolution is linear, so their product is one r
 volume directly, with an axis as its channels. The zero real part, and the image's gradient, cost nothing.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from .. import backends
 from ..arguments import Options, is_channels_last
 from ..backends.base import Plan
 from ..backends.blocks import Block
+from ..chains import Origin
 from ..dispatch import autocast_inputs, cached_plan, convolve, gradients, is_eager
 from ..products import SEPARABLE
 from .converter import QConverter
@@ -60,7 +62,7 @@ class _AlongAxes(torch.autograd.Function):
     """Convolves the cube along each axis, straight into the i, j and k parts of one image."""
 
     @staticmethod
-    def forward(ctx: Any, cube: Tensor, filters: Tensor, offsets: Tensor, plan: Plan) -> Tensor:
+    def forward(ctx: Any, plan: Plan, cube: Tensor, filters: Tensor, offsets: Tensor) -> Tensor:
         ctx.save_for_backward(cube, filters)
         ctx.plan = plan
         batch, channels, *size = plan.problem.output_shape
@@ -74,16 +76,16 @@ class _AlongAxes(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        (cube, filters), needs = ctx.saved_tensors, (*ctx.needs_input_grad[:2], False)
+        (cube, filters), needs = ctx.saved_tensors, (*ctx.needs_input_grad[1:3], False)
         found = [
             gradients(ctx.plan, False, cube.movedim(axis + 1, 1), filters[axis], part, needs)
             for axis, part in enumerate(grad.chunk(4, 1)[1:])
         ]
         return (
+            None,
             sum(dx.movedim(1, axis + 1) for axis, (dx, _, _) in enumerate(found)) if needs[0] else None,
             torch.stack([dw for _, dw, _ in found]) if needs[1] else None,
-            grad[:, grad.shape[1] // 4 :].sum(0, keepdim=True) if ctx.needs_input_grad[2] else None,
-            None,
+            grad[:, grad.shape[1] // 4 :].sum(0, keepdim=True) if ctx.needs_input_grad[3] else None,
         )
 
 
@@ -102,7 +104,10 @@ def fold(converter: QConverter, stage: Stage, volumes: Tensor) -> tuple[Tensor, 
     bare = Block(plan.problem, 1.0, 0.0, (1, 1), False, False)
     if backends.choose_block_plan(bare, backends.forced_backend()) is None:
         return None
-    results = _AlongAxes.apply(cube, filters, offsets, plan)
+    origin = Origin(partial(_AlongAxes.apply, plan), (cube, filters, offsets))
+    results = origin.function(*origin.tensors)
     mix = _Mix(results.new_ones(len(weight), 1, 1, 1), stage.conv.bias)
     modules, last = (mix, *stage.modules[1:]), is_channels_last(weight)
-    return results, stage._replace(modules=modules, conv=mix, options=mix.options, channels_last=last)
+    return results, stage._replace(
+        modules=modules, conv=mix, options=mix.options, channels_last=last, origin=origin
+    )

@@ -1,25 +1,19 @@
 """A `Sequential` that runs its convolutions together with the pointwise layers after them."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from math import prod
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import backends, chains
-from ..arguments import describe, is_channels_last
-from ..backends.blocks import Block, Norm
+from ..backends.blocks import Norm
 from ..dispatch import autocast_inputs, is_eager
-from ..problem import Problem
+from .chain_layout import blocks_for, norm_tensors, uses_batch
 from .converter import QConverter
 from .folded_converter import fold
 from .stages import Stage, is_unwatched, take_stages
-
-_MOST_CHAINS = 1024
-_chains: dict[tuple[Any, ...], list[Block] | None] = {}
 
 
 class FusedBlock(nn.Sequential):
@@ -84,7 +78,7 @@ def _is_fusable(x: Any) -> bool:
 
 
 def _is_trained(stage: Stage) -> bool:
-    tensors = (stage.conv.weight, stage.conv.bias, *_norm_tensors(stage.norm))
+    tensors = (stage.conv.weight, stage.conv.bias, *norm_tensors(stage.norm))
     return any(t is not None and t.requires_grad for t in tensors)
 
 
@@ -113,18 +107,14 @@ def _run_chain(x: Tensor, stages: list[Stage]) -> Tensor | None:
     ]
     if not all(is_eager(x, *p[:2]) and is_eager(x, *p[2:]) for p in parameters):
         return None
-    blocks, forced = _blocks(x, stages, parameters), backends.forced_backend()
+    blocks, forced = blocks_for(x, stages, parameters), backends.forced_backend()
     plans = [backends.choose_block_plan(block, forced) for block in blocks or ()]
     if not plans or None in plans:
         return None
     links = [
         chains.Link(plan, s.norm and _start(s.norm)) for plan, s in zip(plans, stages, strict=True) if plan
     ]
-    return chains.run(x, links, parameters)
-
-
-def _uses_batch(norm: Any) -> bool:
-    return norm.training or norm.running_mean is None
+    return chains.run(x, links, parameters, stages[0].origin)
 
 
 def _start(norm: Any) -> Norm:
@@ -136,70 +126,4 @@ def _start(norm: Any) -> Norm:
             count.add_(1)
             momentum = 1 / float(count) if momentum is None else momentum
     momentum = None if norm.running_mean is None else momentum
-    return Norm(norm.eps, _uses_batch(norm), momentum, norm.running_mean, norm.running_var)
-
-
-def _outline(tensor: Tensor | None) -> Any:
-    return None if tensor is None else (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
-
-
-def _norm_tensors(norm: Any) -> tuple[Tensor | None, ...]:
-    return (norm.weight, norm.bias, norm.running_mean, norm.running_var) if norm else ()
-
-
-def _blocks(
-    x: Tensor, stages: Sequence[Stage], parameters: Sequence[chains.Parameters]
-) -> list[Block] | None:
-    key = (_outline(x), *[
-        (s.options, s.slope, s.dropout, s.pool, s.before_mean, s.channels_last,
-         s.norm and (_uses_batch(s.norm), s.norm.eps),
-         *map(_outline, (p.weight, p.bias, *_norm_tensors(s.norm))))
-        for s, p in zip(stages, parameters, strict=True)
-    ])  # fmt: skip
-    try:
-        return _chains[key]
-    except TypeError:  # an option was set to a list
-        return None
-    except KeyError:
-        if len(_chains) >= _MOST_CHAINS:
-            _chains.clear()
-        blocks = _chains[key] = _describe(x, stages, parameters)
-        return blocks
-
-
-def _is_ungrouped(p: Problem) -> bool:
-    return p.groups == 1 or p.group_inputs == p.group_outputs == 1
-
-
-def _fits(norm: Any, p: Problem) -> bool:
-    tensors = [t for t in _norm_tensors(norm) if t is not None]
-    enough = prod(p.output_shape) > p.output_shape[1] or not _uses_batch(norm)
-    alike = all(t.shape == p.output_shape[1:2] and t.device == p.device for t in tensors)
-    return norm.eps > 0 and enough and alike and {t.dtype for t in tensors} <= {p.dtype, torch.float32}
-
-
-def _describe(
-    x: Tensor, stages: Sequence[Stage], parameters: Sequence[chains.Parameters]
-) -> list[Block] | None:
-    blocks: list[Block] = []
-    last = is_channels_last(x)
-    for stage, p in zip(stages, parameters, strict=True):
-        try:
-            problem = describe(x, p.weight, p.bias, stage.options)
-        except (TypeError, ValueError):
-            return None
-        last |= problem.channels_last or stage.channels_last
-        problem = replace(problem, channels_last=last)
-        private = False
-        if blocks:
-            # A private layout follows the parts and the groups, so both sides must agree on them.
-            earlier = blocks[-1].problem
-            alike = earlier.product.parts == problem.product.parts
-            private = alike and _is_ungrouped(earlier) and _is_ungrouped(problem)
-            blocks[-1] = blocks[-1]._replace(private_output=private)
-        window = stage.window(problem.output_shape[2:])
-        blocks.append(Block(problem, stage.slope, stage.dropout, window, private, False, bool(stage.norm)))
-        if 0 in blocks[-1].output_shape or (stage.norm and not _fits(stage.norm, problem)):
-            return None
-        x = x.new_empty(()).expand(blocks[-1].output_shape)
-    return blocks
+    return Norm(norm.eps, uses_batch(norm), momentum, norm.running_mean, norm.running_var)

@@ -9,6 +9,7 @@ from torch.nn.modules import module as every_module
 
 from ..arguments import Options
 from ..backends.blocks import POOL_WINDOWS
+from ..chains import Origin
 from ..problem import Sizes
 from .batchnorm import QBatchNorm1d, QBatchNorm2d, QBatchNorm3d
 from .conv import QConv1d, QConv2d, QConv3d
@@ -36,6 +37,7 @@ class Stage(NamedTuple):
     pool: Sizes | None = None
     before_mean: bool = False  # a global average comes next, so any pooling that leaves nothing out is free
     channels_last: bool = False  # although neither the input nor the weight is
+    origin: Origin | None = None  # of the input
 
     def window(self, size: Sizes) -> Sizes:
         if self.pool is None and self.before_mean:

@@ -181,12 +181,17 @@ def saved_values(model, x):
     saved = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.setdefault(t.data_ptr(), t), lambda t: t):
         model(x)
-    return sum(t.numel() for t in saved.values())
+    return sum(t.untyped_storage().nbytes() for t in saved.values()) / x.itemsize
 
 
 def test_only_the_activations_are_saved():
     fused, x = build(Case(lambda: [*block(16, 16), *block(16, 16), nn.AdaptiveAvgPool2d(1)], (2, 16, 32, 32)))
     assert saved_values(fused, x) < 3.2 * x.numel()
+
+
+def test_a_folded_converter_saves_only_the_volumes_and_the_activations():
+    fused, x = build(Case(lambda: [qkernels.QConverter(32), *block(128, 32)], (8, 1, 32, 32, 32)))
+    assert saved_values(fused, x) < 2.3 * x.numel()
 
 
 def test_frozen_stages_at_the_start_save_nothing():
