@@ -3,7 +3,6 @@
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from io import TextIOWrapper
 
 from ..pipelines.errors import PipelineError
 from .options import path
@@ -15,8 +14,6 @@ def predict(options: Namespace) -> None:
     from ..pipelines.predict import Predictor
 
     predictor = Predictor(options.folder, options.device)
-    if isinstance(sys.stdout, TextIOWrapper):  # a name that the locale cannot spell must not end the run
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     sys.stdout.write(sheets.csv_line(["path", "prediction", *(f"p_{name}" for name in predictor.classes)]))
     lost = 0
     for typed, result in zip(options.scans, predictor.each(options.scans), strict=True):
