@@ -121,7 +121,6 @@ class TritonBlockPlan(BlockPlan):
         (run,) = self._bound.of(lower_normalise, *numbers, *outlines)
         table = self._floats(4, self._channels)
         run(*_given(moments.tiles, gain, offset, *running, table))
-        torch.autograd.graph.increment_version([t for t in running if t is not None])
         return table[:3], table[3]
 
     def finish(self, kept: Tensor, affine: Tensor, keys: Tensor | None) -> Image:
