@@ -15,6 +15,8 @@ from .folding import lower_fold
 from .launch import Launches
 from .lowering import Layout, evenly_tapped
 
+_CUDNN_ALIGNMENT = 32  # bytes; PyTorch keeps a search of its own for each lesser alignment
+
 
 class _Assisted(StockPlan):
     def __init__(self, problem: Problem) -> None:
@@ -24,18 +26,22 @@ class _Assisted(StockPlan):
     def _biased(self, result: Tensor, bias: Tensor | None) -> Tensor:
         return result if bias is None else self.channels.mix(REAL.input_mix, result, bias, in_place=True)
 
-    def _as_rehearsed(self, x: Tensor) -> Tensor:
-        """A channels-last input would send cuDNN on a new search, which a graph's capture cannot hold."""
-        return x.contiguous() if x.dim() > 3 and x.stride(1) == 1 and not self.problem.channels_last else x
+    def _as_rehearsed(self, x: Tensor, *others: Tensor) -> list[Tensor]:
+        """Another layout or alignment would send cuDNN on a new search, which a capture cannot hold."""
+        if x.dim() > 3 and x.stride(1) == 1 and not self.problem.channels_last:
+            x = x.contiguous()
+        return [t.clone() if t.data_ptr() % _CUDNN_ALIGNMENT else t for t in (x, *others)]
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return super().forward(self._as_rehearsed(x), weight, bias)
+        x, weight = self._as_rehearsed(x, weight)
+        return super().forward(x, weight, bias)
 
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return self._biased(super().input_grad(dy, weight, None), bias)
 
     def backward(self, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
-        dx, dw, _ = super().backward(self._as_rehearsed(x), weight, dy, (*needs[:2], False))
+        x, weight, dy = self._as_rehearsed(x, weight, dy)
+        dx, dw, _ = super().backward(x, weight, dy, (*needs[:2], False))
         return dx, dw, self.channels.sums(dy) if needs[2] else None
 
 
