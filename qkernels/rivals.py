@@ -28,7 +28,7 @@ def stock_forms(
         r, i, j, k = real(x, w, None, groups=4 * groups).chunk(4, 1)
         a, b, c, d = i + r, i - r, j + k, j - k
         y = torch.cat([a + c, b + d, c - a, b - d], 1)
-        return y if bias is None else y + bias.view(-1, *[1] * (y.dim() - 2))
+        return y if bias is None else y + bias.to(y.dtype).view(-1, *[1] * (y.dim() - 2))
 
     def regroup(t: Tensor, outer: int, inner: int, axis: int) -> Tensor:
         if groups == 1:
