@@ -30,7 +30,8 @@ class _Projections(nn.Module):
             parts = [F.linear(cube.movedim(n + 1, 3), self.weight[n], self.bias[n]) for n in range(3)]
             return torch.cat([torch.zeros_like(parts[0]), *parts], 3).movedim(3, 1)
         views = [cube.movedim(n + 1, 1).flatten(2) for n in range(3)]
-        parts = [self.weight[n] @ views[n] + self.bias[n, :, None] for n in range(3)]
+        weights = self.weight[:, None].expand(-1, len(cube), -1, -1)
+        parts = [torch.baddbmm(self.bias[n, :, None], weights[n], views[n]) for n in range(3)]
         return torch.cat([torch.zeros_like(parts[0]), *parts], 1).unflatten(2, cube.shape[2:])
 
 
