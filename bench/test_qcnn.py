@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from unittest.mock import patch
@@ -119,7 +120,8 @@ def test_epoch(benchmark, report, tmp_path, size):
     benchmark.pedantic(partial(subprocess.run, [*command, *options], check=True))
     epoch = json.loads((tmp_path / "run/metrics.json").read_bytes())["train_seconds"] / epochs
 
-    task = Classification("qcnn", Dataset("random", ("a", "b"), True, *splits.values()), recipes.DEFAULT, CPU)
+    recipe = replace(recipes.DEFAULT, shift_from=0)  # a set of the usual size is shifted too
+    task = Classification("qcnn", Dataset("random", ("a", "b"), True, *splits.values()), recipe, CPU)
     batches = torch.randperm(count).split(task.recipe.batch_size)
     loading = race({"ours": lambda: [task.inputs(indices).shape for indices in batches]}, {})["ours"]
     row = {

@@ -54,6 +54,7 @@ def save_dicom(folder, voxels, affine=AFFINE, series=1, prefix="IM"):
     writer.KeepOriginalImageUIDOn()
     writer.SetImageIO("GDCMImageIO")
     depth = voxels.shape[2]
+    usual_locale = locale.setlocale(locale.LC_ALL)  # GDCM's writer leaves the process in the "C" locale
     for k in range(depth):
         piece = itk.GetImageFromArray(voxels[:, :, k].T.astype(np.int16))
         piece.SetSpacing(image.GetSpacing()[:2])
@@ -68,6 +69,7 @@ def save_dicom(folder, voxels, affine=AFFINE, series=1, prefix="IM"):
             piece.SetMetaData(tag, value)
         writer.SetFileName(str(folder / f"{prefix}{depth - k:02}"))
         writer.Execute(piece)
+    locale.setlocale(locale.LC_ALL, usual_locale)
     return folder
 
 
