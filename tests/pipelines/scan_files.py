@@ -1,5 +1,7 @@
 """Small scans in every format, written by their own libraries and not by the package."""
 
+import locale
+
 import numpy as np
 import pytest
 
