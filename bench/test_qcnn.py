@@ -21,6 +21,7 @@ from qkernels.pipelines import recipes
 from qkernels.pipelines.classification import Classification
 from qkernels.pipelines.costs import peak_bytes
 from qkernels.pipelines.data import Dataset, Split
+from tests.pipelines.files import needs_extra
 
 from .qcnn_rivals import CLASSES, inference, networks, training_step
 from .timing import race
@@ -108,6 +109,7 @@ def test_where_the_time_goes(benchmark, report, size):
 @pytest.mark.parametrize("size", BATCHES)
 def test_epoch(benchmark, report, tmp_path, size):
     """The default recipe on random uint8 volumes, through the command."""
+    needs_extra()
     count, epochs, generator = 320 if size < 128 else 64, 3, np.random.default_rng(0)
     splits = {
         name: Split(generator.integers(0, 256, (n, size, size, size), np.uint8), np.arange(n) % 2)
