@@ -11,7 +11,7 @@ from qkernels.pipelines.graphs import EAGER_CALLS, Replayed
 from tests.gpu.blocks import as_close_as_stock
 
 from . import cae_rivals, qcnn_rivals
-from .gpu_speed import peak_bytes
+from .gpu_speed import Sides, peak_bytes
 from .harness import measure
 from .table import markdown
 
@@ -52,7 +52,7 @@ def _replayed(step, device):
     return replayed
 
 
-class ModelContest:
+class ModelContest(Sides):
     """Has the steps of `Contest`."""
 
     def __init__(self, heat, autocast, device="cuda", compiled=False):
@@ -88,15 +88,6 @@ class ModelContest:
                 self.ours["ours"]()
         finally:
             torch.backends.cudnn.deterministic = False
-
-    def tune(self):
-        for name, call in (self.ours | self.stock).items():
-            if "compiled" not in name:
-                call()
-
-    def compile_stock(self):
-        for call in self.stock.values():
-            call()
 
     def verify(self):
         as_close_as_stock(self._networks(False, dropout=0.0)[0]["ours"], self.volumes, self.autocast)

@@ -48,7 +48,21 @@ def peak_bytes(step, device):
     return torch.cuda.max_memory_allocated() - before
 
 
-class Contest:
+class Sides:
+    """Holds the calls to time, by name, in `ours` and `stock`."""
+
+    def tune(self):
+        """First eager calls, in which we and cuDNN pick algorithms. Needs an idle GPU."""
+        for name, step in (self.ours | self.stock).items():
+            if "compiled" not in name:
+                step()
+
+    def compile_stock(self):
+        for step in self.stock.values():
+            step()
+
+
+class Contest(Sides):
     """Its steps are apart so that a report can compile many contests at once, and time one at a time."""
 
     def __init__(self, case, dtype, device="cuda", compiled=False):
@@ -66,16 +80,6 @@ class Contest:
                 for plan in tuned.forms(problem, stage, dot_precision(problem), False).values():
                     tuned.rehearse(plan, stage)
         for step in contenders(few, self.dtype, self.device)[1].values():
-            step()
-
-    def tune(self):
-        """First eager calls, in which we and cuDNN pick algorithms. Needs an idle GPU."""
-        for name, step in (self.ours | self.stock).items():
-            if "compiled" not in name:
-                step()
-
-    def compile_stock(self):
-        for step in self.stock.values():
             step()
 
     def verify(self):

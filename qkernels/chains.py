@@ -140,7 +140,7 @@ class _Chain(torch.autograd.Function):
         links, needs, tensors = ctx.links, ctx.needs_input_grad[2:], iter(ctx.saved_tensors)
         parameters = _groups(Parameters, list(islice(tensors, len(needs) - 1)))
         saved = _groups(_Saved, list(islice(tensors, len(links) * len(_Saved._fields))))
-        ingredients, tensors = list(tensors), iter(())
+        ingredients = list(tensors)
         if not is_final(dy):
             with torch.enable_grad():
                 x = ctx.remake(*ingredients) if ctx.remake else saved[0].values

@@ -41,9 +41,9 @@ def _can_fold(converter: QConverter, stage: Stage, volumes: Tensor) -> bool:
     alike = (
         converter.weight.dtype == weight.dtype and converter.weight.device == weight.device == volumes.device
     )
+    castable = volumes.dtype == weight.dtype or torch.is_autocast_enabled(volumes.device.type)
     separable = (o.dims, o.product, o.groups) == (2, SEPARABLE.name, 1)
-    alike = alike and (volumes.dtype == weight.dtype or torch.is_autocast_enabled(volumes.device.type))
-    return fits and alike and separable and is_eager(weight, converter.weight, converter.bias)
+    return fits and alike and castable and separable and is_eager(weight, converter.weight, converter.bias)
 
 
 def folded_filters(converter: QConverter, weight: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """How each autoencoder is trained."""
 
+from dataclasses import replace
+
 from ..recipes import Optimisation
 
 # Its epochs only refine the template; `registration` and `modes` have done the rest before them.
@@ -14,14 +16,5 @@ DEFAULT = Optimisation(
     decay=None,
 )
 # The paper gives its network and its loss, but no optimiser or schedule. The rate is that of depth 4.
-PAPER = Optimisation(
-    name="paper",
-    epochs=30,
-    batch_size=1,
-    learning_rate=2e-3,
-    weight_decay=0.0,
-    warmup=0.05,
-    schedule="cosine",
-    decay=None,
-)
+PAPER = replace(DEFAULT, name="paper", epochs=30, batch_size=1, warmup=0.05)
 RECIPES = {recipe.name: recipe for recipe in (DEFAULT, PAPER)}
