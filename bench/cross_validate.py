@@ -10,11 +10,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from qkernels.pipelines import catalogue, devices, medmnist_files, metrics, recipes, sheets
-from qkernels.pipelines.classification import Classification, probabilities
-from qkernels.pipelines.data import Dataset, Split
+from qkernels.pipelines import medmnist_files, recipes
+from qkernels.pipelines.classifier.classification import Classification, probabilities
 from qkernels.pipelines.inference import Probabilities
-from qkernels.pipelines.trainer import Trainer
+from qkernels.pipelines.published import catalogue
+from qkernels.pipelines.reports import metrics
+from qkernels.pipelines.storage import sheets
+from qkernels.pipelines.storage.data import Dataset, Split
+from qkernels.pipelines.training import devices
+from qkernels.pipelines.training.trainer import Trainer
 
 FOLDS = 3
 SCORES = ("auc", "accuracy", "balanced_accuracy", "majority_accuracy")

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from qkernels.pipelines import catalogue, medmnist_files, recipes
-from qkernels.pipelines.classification import Classification
-from qkernels.pipelines.trainer import Trainer
+from qkernels.pipelines import medmnist_files, recipes
+from qkernels.pipelines.classifier.classification import Classification
+from qkernels.pipelines.published import catalogue
+from qkernels.pipelines.training.trainer import Trainer
 
 from .table import markdown
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 import qkernels
-from qkernels.pipelines.graphs import EAGER_CALLS, Replayed
+from qkernels.pipelines.training.graphs import EAGER_CALLS, Replayed
 from tests.gpu.blocks import as_close_as_stock
 
 from . import cae_rivals, qcnn_rivals

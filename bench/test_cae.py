@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from qkernels.pipelines.costs import peak_bytes
+from qkernels.pipelines.classifier.costs import peak_bytes
 
 from .cae_rivals import FULL_SIZE, networks, training_step, with_compiled
 from .timing import seconds_per_call

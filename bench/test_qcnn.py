@@ -18,9 +18,9 @@ from qkernels.backends.cpu.blocks import KernelBlockPlan
 from qkernels.backends.cpu.passes import KernelPlan
 from qkernels.models import QCNN
 from qkernels.pipelines import recipes
-from qkernels.pipelines.classification import Classification
-from qkernels.pipelines.costs import peak_bytes
-from qkernels.pipelines.data import Dataset, Split
+from qkernels.pipelines.classifier.classification import Classification
+from qkernels.pipelines.classifier.costs import peak_bytes
+from qkernels.pipelines.storage.data import Dataset, Split
 from tests.pipelines.files import needs_extra
 
 from .qcnn_rivals import CLASSES, inference, networks, training_step

@@ -21,7 +21,7 @@ def _report(errors: Iterable[str | None], total: int, lacking: str) -> None:
 
 def _print_scans(header: Sequence[str], rows: Sequence[tuple[Sequence[object], dict[str, str]]]) -> None:
     """Each row's own cells, and then its spreadsheet's."""
-    from ..pipelines import sheets
+    from ..pipelines.storage import sheets
 
     names = list(dict.fromkeys(name for _, columns in rows for name in columns))
     sys.stdout.write(sheets.csv_line([*header, *(f"Sheet {n}" if n in header else n for n in names)]))
@@ -38,8 +38,8 @@ def prepare(options: Namespace) -> None:
 
 def encode(options: Namespace) -> None:
     """Print the codes of prepared scans as CSV."""
-    from ..pipelines import sheets
     from ..pipelines.cae.encode import Encoder
+    from ..pipelines.storage import sheets
 
     encoder, errors = Encoder(options.folder, options.device), []
     sys.stdout.write(sheets.csv_line(["path", *(f"z{n}" for n in range(encoder.model.code_size))]))
@@ -99,8 +99,8 @@ def code_map(options: Namespace) -> None:
 
 def retrieval(options: Namespace) -> None:
     """Measure whether unseen scans resemble their neighbours, beside PCA and chance, and print it as CSV."""
-    from ..pipelines import tables
     from ..pipelines.cae.retrieval import measure
+    from ..pipelines.reports import tables
 
     scores = measure(
         options.folder, options.sheet, options.columns, options.count, options.split, options.device

@@ -12,8 +12,10 @@ from .options import add_rerunning, add_training, path
 
 def train(options: Namespace) -> None:
     """Train an autoencoder on prepared scans, and print its validation scores as CSV."""
-    from ..pipelines import progress, tables, team
+    from ..pipelines import progress
     from ..pipelines.cae.train import train
+    from ..pipelines.reports import tables
+    from ..pipelines.training import team
 
     recipe = RECIPES[options.recipe]
     recipe = replace(recipe, epochs=options.epochs or recipe.epochs)
@@ -26,8 +28,9 @@ def train(options: Namespace) -> None:
 
 def evaluate(options: Namespace) -> None:
     """Print runs' RMSE and SNR beside the mean image and PCA, as CSV, and draw their reconstructions."""
-    from ..pipelines import progress, tables
+    from ..pipelines import progress
     from ..pipelines.cae.evaluate import evaluate
+    from ..pipelines.reports import tables
 
     runs = list(dict.fromkeys(options.runs))
     sheet = runs.pop() if runs[-1].is_file() or runs[-1].suffix.lower() == ".csv" else None

@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-from ..pipelines import catalogue, paper
 from ..pipelines.errors import PipelineError
+from ..pipelines.published import catalogue, paper
 from ..pipelines.recipes import RECIPES, Recipe
 from .options import path
 
@@ -29,7 +29,7 @@ def info(options: Namespace) -> None:
 
     from .. import backends
     from ..backends import cpu
-    from ..pipelines import devices, versions
+    from ..pipelines.training import devices, versions
 
     print(", ".join(f"{name} {version or '(not installed)'}" for name, version in versions.current().items()))
     print(f"System: {platform.platform()}")
@@ -48,9 +48,13 @@ def info(options: Namespace) -> None:
 
 def train(options: Namespace) -> None:
     """Train a classifier on your own scans or a MedMNIST3D set, and print its scores as CSV."""
-    from ..pipelines import devices, preparation, progress, run_folder, sources, tables, team
-    from ..pipelines.data import Dataset
+    from ..pipelines import progress, run_folder
+    from ..pipelines.datasets import sources
+    from ..pipelines.reading import preparation
+    from ..pipelines.reports import tables
+    from ..pipelines.storage.data import Dataset
     from ..pipelines.train import train
+    from ..pipelines.training import devices, team
 
     out, rerun = options.out, {"overwrite": options.overwrite, "resume": options.resume}
 
@@ -76,8 +80,9 @@ def train(options: Namespace) -> None:
 
 def compare(options: Namespace) -> None:
     """Train models on data sets over several seeds, and print the table as CSV. Repeat it to resume."""
-    from ..pipelines import medmnist_files, progress, tables
+    from ..pipelines import medmnist_files, progress
     from ..pipelines.compare import compare
+    from ..pipelines.reports import tables
 
     names, models = list(dict.fromkeys(options.names or paper.TABLE_2)), list(dict.fromkeys(options.models))
     for name in names:

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction
 from collections.abc import Callable
 
-from ..pipelines import catalogue, paper
+from ..pipelines.published import catalogue, paper
 from ..pipelines.recipes import RECIPES
 from . import cae, commands, predict
 from .options import add_rerunning, add_training, path, whole_number

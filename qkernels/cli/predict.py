@@ -10,8 +10,9 @@ from .options import path
 
 def predict(options: Namespace) -> None:
     """Classify scans with a trained run, and print the classes and probabilities as CSV."""
-    from ..pipelines import progress, sheets
+    from ..pipelines import progress
     from ..pipelines.predict import Predictor
+    from ..pipelines.storage import sheets
 
     predictor = Predictor(options.folder, options.device)
     sys.stdout.write(sheets.csv_line(["path", "prediction", *(f"p_{name}" for name in predictor.classes)]))

@@ -6,11 +6,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from . import costs, devices, folders, plots, progress, recipes, run_folder, tables, team
-from .data import Dataset
+from . import progress, recipes, run_folder
+from .classifier import costs
 from .errors import PipelineError
 from .recipes import Recipe
+from .reports import plots, tables
+from .storage import folders
+from .storage.data import Dataset
 from .train import train
+from .training import devices, team
 
 FORMAT = folders.Format("qkernels-comparison", 1)
 _STATE = "comparison.json"

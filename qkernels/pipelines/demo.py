@@ -13,10 +13,12 @@ from .. import functional, reference
 from ..backends import record
 from ..models.timing import median_seconds
 from ..rivals import Layer, stock_forms
-from . import devices, recipes, synthetic
-from .classification import Classification
+from . import recipes
+from .classifier.classification import Classification
+from .datasets import synthetic
 from .errors import PipelineError
-from .trainer import Trainer
+from .training import devices
+from .training.trainer import Trainer
 
 # The Q-CNN's last convolution at 64³, in real channels.
 _INPUTS, _OUTPUTS, _EDGE, _BATCH = 204, 408, 32, 32

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from . import folders
 from .errors import PipelineError
 from .predict import Predictor
+from .storage import folders
 
 
 def export(run: str | Path, path: str | Path, overwrite: bool = False) -> None:

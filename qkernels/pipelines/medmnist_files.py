@@ -9,9 +9,9 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from . import catalogue
-from .data import Dataset, Split
 from .errors import INSTALL_EXTRA, PipelineError
+from .published import catalogue
+from .storage.data import Dataset, Split
 
 
 def load(name: str, size: int, root: str | Path = catalogue.DEFAULT_ROOT, test: bool = True) -> Dataset:

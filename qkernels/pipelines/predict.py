@@ -8,9 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from . import devices, preparation, preprocessing, run_folder
+from . import run_folder
+from .datasets import preprocessing
 from .errors import PipelineError
 from .inference import Probabilities
+from .reading import preparation
+from .training import devices
 
 Source = str | Path | np.ndarray
 

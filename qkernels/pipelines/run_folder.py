@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from .. import models
-from . import folders
 from .errors import PipelineError
+from .storage import folders
 
 FORMAT = folders.Format("qkernels-run", 2)
 DESCRIPTION, WEIGHTS, METRICS = "run.json", "weights.safetensors", "metrics.json"

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
-from . import devices, metrics, plots, recipes  # noqa: F401  (a missing library must not wait for the end)
-from .classification import Classification
-from .data import Dataset
-from .fit import fit
+from . import recipes
+from .classifier.classification import Classification
 from .recipes import Recipe
+from .reports import metrics, plots  # noqa: F401  (a missing library must not wait for the end)
 from .run_folder import Run
+from .storage.data import Dataset
+from .training import devices
+from .training.fit import fit
 
 
 def train(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from qkernels.pipelines.catalogue import SETS
+from qkernels.pipelines.published.catalogue import SETS
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from qkernels.pipelines import batches as batching
-from qkernels.pipelines.batches import Batches, moved
-from qkernels.pipelines.data import Split
+from qkernels.pipelines.classifier import batches as batching
+from qkernels.pipelines.classifier.batches import Batches, moved
 from qkernels.pipelines.inference import Probabilities
+from qkernels.pipelines.storage.data import Split
 
 
 def batches_of(volumes):

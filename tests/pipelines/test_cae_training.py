@@ -12,9 +12,10 @@ needs_extra()
 pytest.importorskip("nibabel", reason="needs the medical extra")
 from scipy import ndimage  # noqa: E402
 
-from qkernels.pipelines import scans, sheets  # noqa: E402
 from qkernels.pipelines.cae import baselines, evaluate, measures, recipes, trained  # noqa: E402
 from qkernels.pipelines.cae.train import Reconstruction, train  # noqa: E402
+from qkernels.pipelines.reading import scans  # noqa: E402
+from qkernels.pipelines.storage import sheets  # noqa: E402
 
 from .retrieval.phantoms import AFFINE, SHAPE, cae, ellipsoid, write  # noqa: E402
 

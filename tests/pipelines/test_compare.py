@@ -10,9 +10,10 @@ from .files import cuda, needs_extra, snapshot, write_set
 needs_extra()
 from qkernels.models import MODELS  # noqa: E402
 from qkernels.pipelines import compare as pipeline  # noqa: E402
-from qkernels.pipelines import medmnist_files, plots, tables  # noqa: E402
+from qkernels.pipelines import medmnist_files  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.recipes import PAPER  # noqa: E402
+from qkernels.pipelines.reports import plots, tables  # noqa: E402
 
 SHORT = replace(PAPER, epochs=1)
 

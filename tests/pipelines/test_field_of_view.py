@@ -7,7 +7,7 @@ from .files import needs_extra
 
 needs_extra()
 
-from qkernels.pipelines import field_of_view, preprocessing  # noqa: E402
+from qkernels.pipelines.datasets import field_of_view, preprocessing  # noqa: E402
 
 from .scan_files import AFFINE, head, nibabel, reordered, save  # noqa: E402
 

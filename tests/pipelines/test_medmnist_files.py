@@ -4,9 +4,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qkernels.pipelines.catalogue import PUBLISHED_SIZES, SETS
 from qkernels.pipelines.errors import PipelineError
 from qkernels.pipelines.medmnist_files import load
+from qkernels.pipelines.published.catalogue import PUBLISHED_SIZES, SETS
 
 from .files import real_root, write_set
 

@@ -6,7 +6,7 @@ from .files import needs_extra
 needs_extra()
 from sklearn.metrics import log_loss  # noqa: E402
 
-from qkernels.pipelines import metrics  # noqa: E402
+from qkernels.pipelines.reports import metrics  # noqa: E402
 
 
 def predictions(count, classes):

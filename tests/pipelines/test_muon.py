@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qkernels.pipelines.muon import Muon, orthogonalised
+from qkernels.pipelines.training.muon import Muon, orthogonalised
 
 
 @pytest.mark.parametrize("shape", [(2, 5, 40), (2, 40, 5)])

@@ -19,10 +19,11 @@ from safetensors.torch import save_file  # noqa: E402
 
 from qkernels.cli import main  # noqa: E402
 from qkernels.models import MODELS  # noqa: E402
-from qkernels.pipelines import metrics, preprocessing  # noqa: E402
+from qkernels.pipelines.datasets import preprocessing  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.export import export  # noqa: E402
 from qkernels.pipelines.predict import Predictor, predict  # noqa: E402
+from qkernels.pipelines.reports import metrics  # noqa: E402
 
 from .scan_files import AFFINE, head, nibabel, reordered, sample, save, study  # noqa: E402
 

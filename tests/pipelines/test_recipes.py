@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from qkernels.pipelines.catalogue import SETS
 from qkernels.pipelines.errors import PipelineError
+from qkernels.pipelines.published.catalogue import SETS
 from qkernels.pipelines.recipes import DEFAULT, PAPER
 
 

@@ -17,10 +17,11 @@ from .files import needs_extra, snapshot
 
 needs_extra()
 from qkernels.pipelines import compare as pipeline  # noqa: E402
-from qkernels.pipelines import devices, medmnist_files, recipes, run_folder  # noqa: E402
+from qkernels.pipelines import medmnist_files, recipes, run_folder  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.inference import Probabilities  # noqa: E402
 from qkernels.pipelines.train import train  # noqa: E402
+from qkernels.pipelines.training import devices  # noqa: E402
 
 RUN = "vesselmnist3d/qcnn/seed-0"
 

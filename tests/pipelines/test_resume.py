@@ -14,12 +14,13 @@ from .files import needs_extra, snapshot, write_set
 
 needs_extra()
 from qkernels.cli import main  # noqa: E402
-from qkernels.pipelines import medmnist_files, plots, run_folder  # noqa: E402
-from qkernels.pipelines.data import Split  # noqa: E402
+from qkernels.pipelines import medmnist_files, run_folder  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.recipes import DEFAULT, PAPER  # noqa: E402
+from qkernels.pipelines.reports import plots  # noqa: E402
+from qkernels.pipelines.storage.data import Split  # noqa: E402
 from qkernels.pipelines.train import train  # noqa: E402
-from qkernels.pipelines.trainer import Step  # noqa: E402
+from qkernels.pipelines.training.trainer import Step  # noqa: E402
 
 SHORT = replace(DEFAULT, epochs=3, batch_size=16, shift=0.2, shift_from=0)  # three steps an epoch
 

@@ -6,9 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from qkernels.pipelines import scan_formats, scans
 from qkernels.pipelines.errors import PipelineError
-from qkernels.pipelines.scans import Scan
+from qkernels.pipelines.reading import scan_formats, scans
+from qkernels.pipelines.reading.scans import Scan
 
 from .scan_files import AFFINE, head, itk, nibabel, reordered, sample, save, save_dicom
 

@@ -6,8 +6,8 @@ from io import StringIO
 
 import pytest
 
-from qkernels.pipelines import sheets
 from qkernels.pipelines.errors import PipelineError
+from qkernels.pipelines.storage import sheets
 
 pytest.importorskip("webencodings", reason="needs the medical extra")
 

@@ -16,10 +16,11 @@ from .files import needs_extra, write_set
 
 needs_extra()
 
-from qkernels.pipelines import preparation, preprocessing, scans, sources, splits  # noqa: E402
-from qkernels.pipelines.batches import Batches  # noqa: E402
+from qkernels.pipelines.classifier.batches import Batches  # noqa: E402
+from qkernels.pipelines.datasets import preprocessing, sources, splits  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
-from qkernels.pipelines.sheets import Row  # noqa: E402
+from qkernels.pipelines.reading import preparation, scans  # noqa: E402
+from qkernels.pipelines.storage.sheets import Row  # noqa: E402
 
 from .scan_files import AFFINE, head, save, study  # noqa: E402
 
@@ -312,7 +313,7 @@ def test_an_npz_needs_no_scan_library(tmp_path):
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys(["nibabel", "SimpleITK", "medmnist", "webencodings"]))
-from qkernels.pipelines import sources
+from qkernels.pipelines.datasets import sources
 assert sources.load({str(write_set(tmp_path))!r}, size=4).size == 4
 """
     root = Path(__file__).parents[2]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from qkernels.pipelines import store
+from qkernels.pipelines.storage import store
 
 from .files import cuda
 

@@ -11,10 +11,13 @@ import torch
 from .files import needs_extra, write_set
 
 needs_extra()
-from qkernels.pipelines import devices, medmnist_files, metrics, run_folder, store  # noqa: E402
-from qkernels.pipelines.classification import Classification  # noqa: E402
+from qkernels.pipelines import medmnist_files, run_folder  # noqa: E402
+from qkernels.pipelines.classifier.classification import Classification  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.recipes import DEFAULT  # noqa: E402
+from qkernels.pipelines.reports import metrics  # noqa: E402
+from qkernels.pipelines.storage import store  # noqa: E402
+from qkernels.pipelines.training import devices  # noqa: E402
 
 from . import two_processes  # noqa: E402
 

@@ -9,13 +9,14 @@ import torch
 from .files import needs_extra, snapshot, write_set
 
 needs_extra()
-from qkernels.pipelines import medmnist_files, metrics, plots, run_folder  # noqa: E402
-from qkernels.pipelines.classification import probabilities  # noqa: E402
+from qkernels.pipelines import medmnist_files, run_folder  # noqa: E402
+from qkernels.pipelines.classifier.classification import probabilities  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.inference import Probabilities  # noqa: E402
 from qkernels.pipelines.recipes import DEFAULT  # noqa: E402
+from qkernels.pipelines.reports import metrics, plots  # noqa: E402
 from qkernels.pipelines.train import train  # noqa: E402
-from qkernels.pipelines.trainer import Trainer  # noqa: E402
+from qkernels.pipelines.training.trainer import Trainer  # noqa: E402
 
 SHORT = replace(DEFAULT, epochs=4, batch_size=8)
 

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from qkernels.models import MODELS
-from qkernels.pipelines import costs, devices, synthetic
-from qkernels.pipelines.classification import Classification
-from qkernels.pipelines.data import Split
+from qkernels.pipelines.classifier import costs
+from qkernels.pipelines.classifier.classification import Classification
+from qkernels.pipelines.datasets import synthetic
 from qkernels.pipelines.errors import PipelineError
 from qkernels.pipelines.recipes import DEFAULT, PAPER
-from qkernels.pipelines.trainer import Trainer
+from qkernels.pipelines.storage.data import Split
+from qkernels.pipelines.training import devices
+from qkernels.pipelines.training.trainer import Trainer
 
 from .files import cuda
 

@@ -10,11 +10,14 @@ import torch
 from torch import nn
 
 from qkernels.cli import main
-from qkernels.pipelines import folders, plots, sources, store, team
-from qkernels.pipelines.classification import Classification
+from qkernels.pipelines.classifier.classification import Classification
+from qkernels.pipelines.datasets import sources
 from qkernels.pipelines.recipes import Optimisation
-from qkernels.pipelines.task import Task
-from qkernels.pipelines.trainer import Trainer
+from qkernels.pipelines.reports import plots
+from qkernels.pipelines.storage import folders, store
+from qkernels.pipelines.training import team
+from qkernels.pipelines.training.task import Task
+from qkernels.pipelines.training.trainer import Trainer
 
 LARGE = np.arange(5 * 2**19, dtype=np.float32).reshape(5, -1)
 

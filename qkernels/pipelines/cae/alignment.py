@@ -13,9 +13,9 @@ from deepbet import BrainExtraction
 from nilearn.datasets import load_mni152_template
 from scipy import ndimage
 
-from .. import scans
-from ..scan_formats import Unusable
-from ..scans import Scan
+from ..reading import scans
+from ..reading.scan_formats import Unusable
+from ..reading.scans import Scan
 from . import guard
 
 _EXTENT, _CORNER = np.array([160, 192, 160]), np.array([-80.0, -113.0, -74.0])  # the field of view, in mm

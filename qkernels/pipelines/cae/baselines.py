@@ -10,7 +10,8 @@ from scipy import linalg, ndimage
 from torch import Tensor
 
 from ...models.cae_fields import along_axes, sample, voxel_indices
-from .. import progress, store
+from .. import progress
+from ..storage import store
 
 _WARPS, _WARP_NODES, _WARP_SIZE = 16, (5, 6, 5), 1.5 / 96  # a displacement's deviation, of the longest edge
 _MOST_SAMPLES = 4096  # more scans get fewer warps each

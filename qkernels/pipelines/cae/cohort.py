@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import preparation, scans, sheets, splits, store
+from ..datasets import splits
 from ..errors import PipelineError
-from ..sheets import Row
+from ..reading import preparation, scans
+from ..storage import sheets, store
+from ..storage.sheets import Row
 from . import guard
 from .trained import on_grid
 

@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from .. import progress, sheets
+from .. import progress
 from ..errors import PipelineError
+from ..storage import sheets
 
 _MISSING = ("", "na", "n/a", "nan", "#n/a", "null", "?", ".")
 _NO_NUMBER = (*_MISSING, "none", "-")  # these two can also be categories

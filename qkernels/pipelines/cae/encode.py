@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import preparation, run_folder, scans
+from .. import run_folder
 from ..errors import PipelineError
-from ..scans import Scan
+from ..reading import preparation, scans
+from ..reading.scans import Scan
 from . import outputs, trained
 from .guard import Guard
 

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from .. import folders, preparation, progress, sheets, splits, store, tables
+from .. import progress
+from ..datasets import splits
 from ..errors import PipelineError
-from ..sheets import Row
+from ..reading import preparation
+from ..reports import tables
+from ..storage import folders, sheets, store
+from ..storage.sheets import Row
 from . import baselines, cohort, figures, guard, measures, trained
 from .train import CODE_SIZE
 from .trained import Autoencoder

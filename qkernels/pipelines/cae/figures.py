@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import ndimage
 
-from ..plots import literal_text, png
+from ..reports.plots import literal_text, png
 
 # For each scan's title, its versions by name, the input first: `(D, H, W)` in RAS order, scaled to 0..1.
 Cases = Mapping[str, Mapping[str, np.ndarray]]

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from .. import preparation
 from ..errors import PipelineError
+from ..reading import preparation
 
 PREPARED_PEAK = 255
 _CELLS = 48  # along the longest axis: 4 mm on either of `prepare`'s grids

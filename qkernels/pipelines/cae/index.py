@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import preparation, progress, sheets, store
+from .. import progress
 from ..errors import PipelineError
+from ..reading import preparation
+from ..storage import sheets, store
 from . import index_folder
 from .encode import Encoder
 from .index_folder import Database, Entry

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import folders, run_folder
+from .. import run_folder
 from ..errors import PipelineError
+from ..storage import folders
 
 FORMAT = folders.Format("qkernels-index", 1)
 DESCRIPTION, MODEL, DATABASE = "index.json", "model", "scans.sqlite"

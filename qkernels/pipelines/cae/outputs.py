@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .. import folders, progress, scan_formats, scans
+from .. import progress
 from ..errors import PipelineError
+from ..reading import scan_formats, scans
+from ..storage import folders
 
 Paths = str | Path | Iterable[str | Path]
 

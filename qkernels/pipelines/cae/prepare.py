@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
-from .. import folders, progress, scans
+from .. import progress
 from ..errors import PipelineError
-from ..scan_formats import Unusable
+from ..reading import scans
+from ..reading.scan_formats import Unusable
+from ..storage import folders
 from . import alignment, outputs, views
 
 

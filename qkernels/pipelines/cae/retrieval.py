@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import progress, sheets, store
+from .. import progress
 from ..errors import PipelineError
+from ..storage import sheets, store
 from . import baselines, cohort, columns, trained
 from .evaluate import checked_volumes, scans_of, sides_in_run
 from .nearest import Nearest

@@ -11,12 +11,15 @@ from torch import Tensor, nn
 
 from ...models import AUTOENCODERS, TemplateAutoencoder
 from ...models.cae import BLOCK_LENGTHS
-from .. import devices, preparation, progress, run_folder, store, team
+from .. import progress, run_folder
 from ..errors import PipelineError
-from ..fit import fit
+from ..reading import preparation
 from ..recipes import Optimisation
 from ..run_folder import Run
-from ..task import Task
+from ..storage import store
+from ..training import devices, team
+from ..training.fit import fit
+from ..training.task import Task
 from . import cohort, measures, modes, recipes, registration
 from .cohort import Cohort
 from .trained import TASK
@@ -91,7 +94,7 @@ class Reconstruction(Task):
         return (-scores["val_rmse"],)
 
     def conclude(self, model: nn.Module, fit: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
-        from .. import plots
+        from ..reports import plots
 
         kept = fit["history"][fit["best_epoch"] - 1]
         curves = plots.curves(

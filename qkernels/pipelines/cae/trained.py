@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from ...models import CAE3D
-from .. import devices, run_folder, scans
+from .. import run_folder
+from ..reading import scans
+from ..training import devices
 
 TASK = "autoencoder"
 

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..plots import literal_text, png
+from ..reports.plots import literal_text, png
 
 _PLANES = ("Sagittal, front on the right", "Coronal, left on the left", "Axial, left on the left")
 _GREY = (0.8, 0.8, 0.8, 1.0)  # for a missing value

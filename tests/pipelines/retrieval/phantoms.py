@@ -6,7 +6,8 @@ from io import StringIO
 import numpy as np
 
 from qkernels.cli import main
-from qkernels.pipelines import scans, sheets
+from qkernels.pipelines.reading import scans
+from qkernels.pipelines.storage import sheets
 
 SHAPE = (16, 24, 16)
 AFFINE = np.array([[8.0, 0, 0, -60], [0, 8, 0, -92], [0, 0, 8, -60], [0, 0, 0, 1]])

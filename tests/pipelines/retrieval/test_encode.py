@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from qkernels.pipelines import scans
 from qkernels.pipelines.cae.encode import Encoder, encode, reconstruct
 from qkernels.pipelines.errors import PipelineError
+from qkernels.pipelines.reading import scans
 
 from ..files import snapshot
 from .phantoms import AFFINE, cae, phantom, write

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from qkernels.pipelines import scans, sheets
 from qkernels.pipelines.cae import guard
 from qkernels.pipelines.errors import PipelineError
+from qkernels.pipelines.reading import scans
+from qkernels.pipelines.storage import sheets
 
 from ..files import real_root
 from .phantoms import ellipsoid, phantom

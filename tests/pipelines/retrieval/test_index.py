@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 
-from qkernels.pipelines import folders
 from qkernels.pipelines.cae import index_folder
 from qkernels.pipelines.cae.encode import Encoder, encode
 from qkernels.pipelines.cae.index import index
 from qkernels.pipelines.cae.search import Archive, search
 from qkernels.pipelines.errors import PipelineError
+from qkernels.pipelines.storage import folders
 
 from ..files import snapshot
 from .phantoms import cae, phantom, write, write_sheet

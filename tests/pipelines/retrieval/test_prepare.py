@@ -5,10 +5,11 @@ from scipy.spatial.transform import Rotation
 for module in ("deepbet", "nilearn", "SimpleITK"):
     pytest.importorskip(module, reason="needs the medical extra")
 
-from qkernels.pipelines import scans, sheets  # noqa: E402
 from qkernels.pipelines.cae import alignment  # noqa: E402
 from qkernels.pipelines.cae.prepare import prepare  # noqa: E402
-from qkernels.pipelines.scan_formats import Unusable  # noqa: E402
+from qkernels.pipelines.reading import scans  # noqa: E402
+from qkernels.pipelines.reading.scan_formats import Unusable  # noqa: E402
+from qkernels.pipelines.storage import sheets  # noqa: E402
 
 from ..files import real_root  # noqa: E402
 from .phantoms import AFFINE, cae, ellipsoid, write  # noqa: E402

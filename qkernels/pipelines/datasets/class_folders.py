@@ -4,9 +4,11 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from . import progress, scan_formats, splits
-from .errors import PipelineError
-from .sheets import Row
+from .. import progress
+from ..errors import PipelineError
+from ..reading import scan_formats
+from ..storage.sheets import Row
+from . import splits
 
 _BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+")
 

@@ -12,8 +12,10 @@ from typing import IO, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from . import folders, progress, scan_formats
-from .errors import PipelineError
+from .. import progress
+from ..errors import PipelineError
+from ..storage import folders
+from . import scan_formats
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

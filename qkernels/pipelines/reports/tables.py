@@ -9,7 +9,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from . import paper, sheets
+from ..published import paper
+from ..storage import sheets
 
 Row = dict[str, Any]
 

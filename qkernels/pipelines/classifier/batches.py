@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .data import Split
-from .inference import centre_and_spread, normalise_
-from .store import Store
+from ..inference import centre_and_spread, normalise_
+from ..storage.data import Split
+from ..storage.store import Store
 
 # A CPU takes this many at a time: the temporaries stay in cache, and are reused with no page fault.
 _CACHED_VOXELS = 2**20

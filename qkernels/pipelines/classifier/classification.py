@@ -7,15 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..models import MODELS
-from ..nn import QConv2d
-from . import devices, store
+from ...models import MODELS
+from ...nn import QConv2d
+from ..errors import PipelineError
+from ..inference import NORMALISATION, Probabilities
+from ..recipes import Recipe
+from ..storage import store
+from ..storage.data import Dataset, Split
+from ..training import devices
+from ..training.task import Task
 from .batches import Batches
-from .data import Dataset, Split
-from .errors import PipelineError
-from .inference import NORMALISATION, Probabilities
-from .recipes import Recipe
-from .task import Task
 
 
 @torch.no_grad()
@@ -95,7 +96,7 @@ class Classification(Task):
         return model(self.val.inputs(indices)).double().softmax(1)
 
     def scores(self, rows: np.ndarray) -> dict[str, float]:
-        from . import metrics  # needs the medical extra, which the demo does without
+        from ..reports import metrics  # needs the medical extra, which the demo does without
 
         labels = self.data.val.labels
         return {"val_loss": metrics.loss(labels, rows), "val_auc": metrics.auc(labels, rows)}
@@ -104,7 +105,7 @@ class Classification(Task):
         return scores["val_auc"], -scores["val_loss"]
 
     def conclude(self, model: nn.Module, fit: dict[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
-        from . import metrics, plots
+        from ..reports import metrics, plots
 
         data, scores = self.data, {}
         predictor = Probabilities(model, self.recipe.views())

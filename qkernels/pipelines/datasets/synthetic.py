@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .data import Dataset, Split
+from ..storage.data import Dataset, Split
 
 # Half-lengths of an ellipsoid's three axes, as shares of the volume's edge.
 _SHAPES = {"ball": (0.22, 0.22, 0.22), "rod": (0.42, 0.14, 0.14), "disc": (0.32, 0.32, 0.1)}

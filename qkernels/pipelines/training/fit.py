@@ -11,10 +11,11 @@ from typing import Any
 
 import torch
 
-from ..backends import record
-from . import devices, progress, run_folder, team, versions
-from .errors import PipelineError
-from .run_folder import Checkpoint, Run
+from ...backends import record
+from .. import progress, run_folder
+from ..errors import PipelineError
+from ..run_folder import Checkpoint, Run
+from . import devices, team, versions
 from .task import Task
 from .trainer import Trainer
 

@@ -5,8 +5,8 @@ import platform
 
 import torch
 
+from ..errors import PipelineError
 from . import team
-from .errors import PipelineError
 
 
 def prepare(name: str | None = None) -> torch.device:

@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
-from . import preparation, scan_formats, scans, sheets
-from .errors import PipelineError
-from .sheets import Row
+from ..errors import PipelineError
+from ..reading import preparation, scan_formats, scans
+from ..storage import sheets
+from ..storage.sheets import Row
 
 SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
 SPELLINGS = {

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..errors import PipelineError
 from . import scan_formats
-from .errors import PipelineError
 from .resampling import resampled
 from .scan_formats import Header, Unusable
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from . import field_of_view, scans
-from .errors import PipelineError
-from .inference import NORMALISATION
-from .scan_formats import Unusable
+from ..errors import PipelineError
+from ..inference import NORMALISATION
+from ..reading import scans
+from ..reading.scan_formats import Unusable
+from . import field_of_view
 
 Settings = dict[str, Any]
 SCAN_TYPE = np.int16

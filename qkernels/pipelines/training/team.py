@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import store
-from .errors import PipelineError
+from ..errors import PipelineError
+from ..storage import store
 
 T = TypeVar("T")
 _PATIENCE = timedelta(days=1)  # the others wait while the leader prepares scans; a crash ends the wait

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .recipes import Optimisation
+from ..recipes import Optimisation
 
 
 class Task(ABC):

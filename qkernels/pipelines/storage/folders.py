@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from .errors import PipelineError
+from ..errors import PipelineError
 
 _OWN_PREFIX = ".qkernels-"  # the lock, and files that are still being written
 

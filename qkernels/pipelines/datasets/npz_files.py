@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from . import paper, preparation, preprocessing, scans
-from .data import Dataset, Split
-from .errors import PipelineError
-from .scan_formats import Unusable
+from ..errors import PipelineError
+from ..published import paper
+from ..reading import preparation, scans
+from ..reading.scan_formats import Unusable
+from ..storage.data import Dataset, Split
+from . import preprocessing
 
 _KEPT_TYPES = (np.dtype(np.uint8), np.dtype(np.int16))  # small, always finite, and known to PyTorch
 

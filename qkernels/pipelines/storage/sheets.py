@@ -9,7 +9,7 @@ from os.path import expanduser, lexists
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import PipelineError
+from ..errors import PipelineError
 
 _SEPARATORS = (",", ";", "\t")
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from ..models.timing import median_seconds
+from ...models.timing import median_seconds
+from ..recipes import Recipe
+from ..storage.data import Dataset, Split
+from ..training.graphs import EAGER_CALLS
+from ..training.trainer import Trainer
 from .classification import Classification
-from .data import Dataset, Split
-from .graphs import EAGER_CALLS
-from .recipes import Recipe
-from .trainer import Trainer
 
 
 class Cost(NamedTuple):

@@ -6,25 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from . import (
-    catalogue,
-    class_folders,
-    field_of_view,
-    medmnist_files,
-    npz_files,
-    paper,
-    preparation,
-    preprocessing,
-    progress,
-    scan_formats,
-    scans,
-    sheets,
-    splits,
-    store,
-)
-from .data import Dataset, Split
-from .errors import PipelineError
-from .sheets import Row
+from .. import medmnist_files, progress
+from ..errors import PipelineError
+from ..published import catalogue, paper
+from ..reading import preparation, scan_formats, scans
+from ..storage import sheets, store
+from ..storage.data import Dataset, Split
+from ..storage.sheets import Row
+from . import class_folders, field_of_view, npz_files, preprocessing, splits
 
 _NOT_SHEETS = (".xls", ".xlsx", ".ods", ".numbers")
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .scans import Scan
+from ..reading.scans import Scan
 
 _WIDEST = 1.5  # times the median extent: one whole-body scan among heads must not cost them their detail
 _OVERHANG = 0.1  # of the field: how far a scan in the training scans' space may stick out

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .errors import PipelineError
+from ..errors import PipelineError
 
 
 class Entry(NamedTuple):

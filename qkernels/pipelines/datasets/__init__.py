@@ -1,0 +1,1 @@
+"""From what `train` is given to labelled cubes, split and checked."""

@@ -1,0 +1,1 @@
+"""Facts from the MedMNIST and quaternion CNN papers."""

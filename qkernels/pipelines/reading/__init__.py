@@ -1,0 +1,1 @@
+"""The one scan reader, for one scan or many."""

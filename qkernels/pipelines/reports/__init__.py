@@ -1,0 +1,1 @@
+"""Scores, and their tables and pictures."""

@@ -1,0 +1,1 @@
+"""Folders, spreadsheets and arrays of volumes, as they are kept."""

@@ -1,0 +1,1 @@
+"""The one training loop, for any task, on one device or several."""
