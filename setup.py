@@ -10,10 +10,13 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
+from setuptools.errors import CompileError
 
 SOURCES = Path(__file__).resolve().parent / "csrc"
+PYTHON_HEADERS = Path(sysconfig.get_path("include"))
 FLAGS = ["-std=c++17", "-O2", "-ffp-contract=fast", "-fPIC", "-fvisibility=hidden", "-pthread", "-Wall"]
-X86_SETS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mfma"]}
+X86_SETS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma"]}
 
 
 def find_compiler() -> list[str] | None:
@@ -34,7 +37,7 @@ def objects(compiler: list[str]) -> list[tuple[str, str, list[str]]]:
 
     target = subprocess.run([*compiler, "-dumpmachine"], check=True, capture_output=True, text=True).stdout
     sets = {"baseline": [], **(X86_SETS if target.startswith(("x86_64", "amd64")) else {})}
-    headers = pybind11.get_include(), sysconfig.get_path("include")
+    headers = pybind11.get_include(), PYTHON_HEADERS
     return [
         ("module", "module.cpp", [f"-isystem{folder}" for folder in headers]),
         *[(name, f"{name}.cpp", []) for name in ("geometry", "memory", "threads")],
@@ -65,6 +68,11 @@ class NinjaBuild(build_ext):
         import ninja
 
         assert COMPILER
+        if not (PYTHON_HEADERS / "Python.h").exists():
+            raise CompileError(
+                f"the C++ kernels need Python's headers, and {PYTHON_HEADERS} has no Python.h: install them "
+                "(python3-dev or python3-devel), or set CXX=none to do without the kernels"
+            )
         folder, target = Path(self.build_temp), Path(self.get_ext_fullpath(extension.name))
         for needed in (folder, target.parent):
             needed.mkdir(parents=True, exist_ok=True)
@@ -73,11 +81,18 @@ class NinjaBuild(build_ext):
         shutil.copy(folder / "module.so", target)
 
 
+class FreshBuild(build_py):
+    def run(self) -> None:
+        # pip builds inside the checkout, and would install the modules that an earlier version left there.
+        shutil.rmtree(Path(self.build_lib) / "qkernels", ignore_errors=True)
+        super().run()
+
+
 COMPILER = find_compiler()
 if not COMPILER:
     print("qkernels: no C++ compiler was found, so CPU calls will use plain PyTorch", file=sys.stderr)
 
 setup(
     ext_modules=[Extension("_qkernels_cpu", sources=[])] if COMPILER else [],
-    cmdclass={"build_ext": NinjaBuild},
+    cmdclass={"build_ext": NinjaBuild, "build_py": FreshBuild},
 )
