@@ -14,7 +14,7 @@ from qkernels.pipelines.classifier.classification import probabilities  # noqa: 
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.inference import Probabilities  # noqa: E402
 from qkernels.pipelines.recipes import DEFAULT  # noqa: E402
-from qkernels.pipelines.reports import metrics, plots  # noqa: E402
+from qkernels.pipelines.reports import lettering, metrics, plots  # noqa: E402
 from qkernels.pipelines.train import train  # noqa: E402
 from qkernels.pipelines.training.trainer import Trainer  # noqa: E402
 
@@ -85,7 +85,10 @@ def test_divergence_is_reported_and_keeps_the_earlier_run(tmp_path, data):
     assert snapshot(out) == before
 
 
+@pytest.mark.filterwarnings("error:Glyph")
 def test_class_names_are_drawn_as_text():
-    classes = ("a", r"$\not_maths$")
-    assert plots.confusion([[1, 0], [0, 1]], classes, "t").startswith(b"\x89PNG")
-    assert plots.roc(np.arange(2), np.eye(2), classes, "t").startswith(b"\x89PNG")
+    # Of Matplotlib's own fonts, only a second one has the third name's letter, and none has the others'.
+    classes = (r"$\not_maths$", "女", "の", "\U0010fffd\udce9")
+    assert plots.confusion(np.eye(4, dtype=int), classes, "男").startswith(b"\x89PNG")
+    assert plots.roc(np.arange(4), np.eye(4), classes, "t").startswith(b"\x89PNG")
+    assert [lettering.legible(name) for name in classes[2:]] == ["の", r"\U0010fffd\udce9"]

@@ -1,27 +1,26 @@
 """The pictures of a run and of a comparison, as PNG bytes. No window opens, and pyplot is left alone."""
 
-import warnings
 from collections.abc import Sequence
 from io import BytesIO
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
+from .lettering import families, legible, literal_text
 from .metrics import scored_classes
-
-# Class names are text, even with dollar signs in them.
-literal_text = rc_context({"text.parse_math": False})
 
 
 def png(figure: Figure) -> bytes:
+    """Ticks are labelled anew in drawing, so users' text on them must be `legible` already."""
+    for text in figure.findobj(Text):
+        text.set_text(legible(text.get_text()))
+        text.set_fontfamily(families(text.get_text()))
     buffer = BytesIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the letter shows as a box
-        figure.savefig(buffer, format="png", dpi=120)
+    figure.savefig(buffer, format="png", dpi=120)
     return buffer.getvalue()
 
 
@@ -75,8 +74,9 @@ def confusion(counts: Sequence[Sequence[int]], classes: Sequence[str], title: st
     for (row, column), share in np.ndenumerate(shares):
         colour = "white" if share > 0.5 else "black"
         axes.text(column, row, str(counts[row][column]), ha="center", va="center", color=colour)
-    axes.set_xticks(range(len(classes)), classes, rotation=45, ha="right")
-    axes.set_yticks(range(len(classes)), classes)
+    names = list(map(legible, classes))
+    axes.set_xticks(range(len(classes)), names, rotation=45, ha="right")
+    axes.set_yticks(range(len(classes)), names)
     axes.set(xlabel="Predicted", ylabel="True", title=title)
     return png(figure)
 
