@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import mannwhitneyu
 from sklearn.metrics import accuracy_score, balanced_accuracy_score, confusion_matrix
 
-_RESAMPLES = 2000
+_RESAMPLES, _BLOCKS = 2000, 20
 
 
 def scored_classes(classes: int) -> range:
@@ -42,7 +42,9 @@ def auc_interval(labels: np.ndarray, probabilities: np.ndarray) -> list[float]:
     for label in np.unique(labels):
         members = np.flatnonzero(labels == label)
         picks[:, members] = generator.choice(members, (_RESAMPLES, len(members)))
-    return np.quantile(_aucs(labels, probabilities[picks]), [0.025, 0.975]).tolist()
+    # In blocks: ranking all the resamples of a large split at once takes gigabytes.
+    areas = [_aucs(labels, probabilities[block]) for block in np.split(picks, _BLOCKS)]
+    return np.quantile(areas, [0.025, 0.975]).tolist()
 
 
 def report(labels: np.ndarray, probabilities: np.ndarray, train_labels: np.ndarray) -> dict[str, Any]:
