@@ -2,6 +2,7 @@
 
 import re
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from qkernels.pipelines.errors import PipelineError
 from qkernels.pipelines.reading import scan_formats, scans
 from qkernels.pipelines.reading.scans import Scan
 
-from .scan_files import AFFINE, head, itk, nibabel, reordered, sample, save, save_dicom
+from .scan_files import AFFINE, as_itk, head, itk, nibabel, reordered, sample, save, save_dicom
 
 FILES = ["a.nii", "a.nii.gz", "a.hdr", "a.img.gz", "a.mgz", "a.nrrd", "a.nhdr", "a.mha", "a.mhd"]
 OBLIQUE = nibabel.affines.from_matvec(nibabel.eulerangles.euler2mat(0.3, -0.2, 0.1)) @ AFFINE
@@ -98,6 +99,30 @@ def test_a_truncated_file_is_refused(tmp_path, name, share):
     refused(path, "truncated")
 
 
+def test_damaged_nrrd_files_can_be_read_from_several_threads(tmp_path):
+    path = save(tmp_path / "a.nrrd")
+    path.write_bytes(path.read_bytes().replace(b"float", b"flot"))
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(refused, [path] * 1000, ["damaged"] * 1000))
+
+
+@pytest.mark.parametrize("name", ["a.mhd", "a.nhdr"])
+def test_a_compressed_pair_is_known_by_both_files(tmp_path, name):
+    itk.WriteImage(as_itk(head(), AFFINE), str(tmp_path / name), useCompression=True)
+    assert set(scan_formats.files(tmp_path / name)) == set(tmp_path.iterdir())
+
+
+def test_a_percent_sign_crashes_nothing(tmp_path):
+    folder = save(tmp_path / "plain" / "a.mhd").parent.rename(tmp_path / "50%s")
+    scan = scans.read(folder / "a.mhd")
+    for path in (folder / "b.mhd", tmp_path / "b%d.nhdr", tmp_path / "a:b.nhdr"):
+        with pytest.raises(OSError, match="no % in a path"):
+            scans.write(scan, path)
+    for name in ("b.nhdr", "b%s.mha", "b%d.nrrd"):
+        scans.write(scan, folder / name)
+        np.testing.assert_array_equal(scans.read(folder / name).voxels, head())
+
+
 def test_a_wrong_checksum_is_refused(tmp_path):
     path = save(tmp_path / "a.nii.gz", head(shape=(40, 40, 40)))
     content = bytearray(path.read_bytes())
@@ -126,6 +151,7 @@ def test_other_refusals(tmp_path):
     refused(tmp_path, "no DICOM series")
     if sys.platform == "linux":  # others allow no such name
         refused(save(tmp_path / "b.mha").rename(tmp_path / "\udce9.mha"), "not valid UTF-8")
+    refused(save(tmp_path / "c.nii").rename(tmp_path / "c.Nii"), "mixed case")
     (tmp_path / "notes.txt").write_text("text")
     refused(tmp_path / "notes.txt", "not a scan in a known format")
     save(tmp_path / "half.hdr").with_suffix(".img").unlink()

@@ -4,9 +4,12 @@ SimpleITK also opens NIfTI and Analyze, and TorchIO asks it first. But it fills 
 zeros, refuses a sheared one, and swaps front and back in Analyze. Each library loads on first use.
 """
 
+import os
 import re
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,9 +18,11 @@ _NIBABEL = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".img", ".img.gz", ".mgz", ".m
 _ITK = {".nrrd": "NrrdImageIO", ".nhdr": "NrrdImageIO", ".mha": "MetaImageIO", ".mhd": "MetaImageIO"}
 SUFFIXES = (*_NIBABEL, *_ITK)
 _VOXEL_FILES = {".hdr": ".img", ".hdr.gz": ".img.gz", ".nhdr": ".raw", ".mhd": ".raw"}
+_COMPRESSED_FILES = {".nhdr": ".raw.gz", ".mhd": ".zraw"}
 _HEADER_FILES = {".img": ".hdr", ".img.gz": ".hdr.gz"}
 _MILLIMETRES = {1: 1e3, 3: 1e-3}  # in NIfTI's metre and micron, by their codes
 _FLIP = np.diag([-1.0, -1.0, 1.0, 1.0])  # between ITK's LPS and RAS
+_NRRD_LOCK = Lock()
 
 
 class Unusable(Exception):
@@ -45,6 +50,8 @@ def files(path: Path) -> list[Path]:
 
     if ending in _HEADER_FILES:
         return [renamed(_HEADER_FILES[ending]), path]
+    if ending in _COMPRESSED_FILES and os.path.exists(compressed := renamed(_COMPRESSED_FILES[ending])):
+        return [path, compressed]
     return [path, renamed(_VOXEL_FILES[ending])] if ending in _VOXEL_FILES else [path]
 
 
@@ -74,6 +81,14 @@ def save(voxels: np.ndarray, affine: np.ndarray, path: Path) -> None:
         nifti.header.set_xyzt_units("mm")
         nibabel.save(nifti, path)
         return
+    # The header names its voxels' file, where ITK reads % or LIST as a list of files and `a:` as a drive.
+    # MetaImage's writer crashes at a % even in a folder's name.
+    misread = len(files(path)) > 1 and re.search(r"%|^(LIST|\s|.:)", path.name)
+    if misread or (suffix(path) == ".mhd" and "%" in str(path)):
+        raise OSError(
+            f"{path.name} cannot be written: that format allows no % in a path, and no name that starts "
+            "with LIST, a space or a drive: rename it"
+        )
     itk, lps = _itk(), _FLIP @ affine
     spacing = np.linalg.norm(lps[:3, :3], axis=0)
     image = itk.GetImageFromArray(voxels.T)
@@ -82,7 +97,8 @@ def save(voxels: np.ndarray, affine: np.ndarray, path: Path) -> None:
     image.SetOrigin(lps[:3, 3].tolist())
     written = path.with_suffix(suffix(path))  # ITK knows its suffixes only in lower case
     try:
-        itk.WriteImage(image, _itk_name(written), imageIO=_ITK[suffix(path)])
+        with _turn(kind := _ITK[suffix(path)]):
+            itk.WriteImage(image, _itk_name(written), imageIO=kind)
     except (RuntimeError, Unusable) as error:
         raise OSError(f"{path.name} could not be written: {gist(error)}") from error
     written.replace(path)
@@ -91,13 +107,16 @@ def save(voxels: np.ndarray, affine: np.ndarray, path: Path) -> None:
 def gist(error: Exception) -> str:
     """A library's message on one line, without ITK's source files and addresses."""
     text = str(error).strip() or type(error).__name__
-    lines = re.split(r"ITK ERROR: \S+ ", text)[-1].splitlines()
+    lines = re.split(r"ITK ERROR: \S+ |sitk::ERROR: ", text)[-1].splitlines()
     return lines[-1] if lines[-1].startswith("[nrrd]") else lines[0]
 
 
 def _by_nibabel(path: Path) -> Header:
     import nibabel
 
+    ending = path.name[-len(suffix(path)) :].split(".")[1]
+    if not (ending.islower() or ending.isupper()):  # nibabel would look for another file
+        raise Unusable(f"has a suffix in mixed case: rename it to end in {suffix(path)}")
     image: Any = nibabel.load(path.absolute(), mmap=False)  # or it takes ~x.nii for a user's home
     affine = np.array(image.affine, float)
     if isinstance(image.header, nibabel.Nifti1Header):
@@ -128,18 +147,29 @@ def _itk_name(path: Path) -> str:
     return str(path)
 
 
+def _turn(kind: str) -> AbstractContextManager:
+    """ITK's NRRD library keeps its errors in one global list, and crashes if two threads reach it."""
+    return _NRRD_LOCK if kind == "NrrdImageIO" else nullcontext()
+
+
 def _by_itk(path: Path, kind: str) -> Header:
     itk = _itk()
     reader = itk.ImageFileReader()
     reader.SetImageIO(kind)
     reader.SetFileName(_itk_name(path))
-    reader.ReadImageInformation()
+    with _turn(kind):
+        reader.ReadImageInformation()
     axes, channels, lps = reader.GetDimension(), reader.GetNumberOfComponents(), np.eye(4)
     if axes >= 3:
         lps[:3, :3] = (np.reshape(reader.GetDirection(), (axes, axes)) * reader.GetSpacing())[:3, :3]
         lps[:3, 3] = reader.GetOrigin()[:3]
     shape = (*reader.GetSize(), *[1] * (3 - axes), *[channels] * (channels > 1))
-    return Header(shape, _FLIP @ lps, lambda: itk.GetArrayFromImage(reader.Execute()).T)
+
+    def voxels() -> np.ndarray:
+        with _turn(kind):
+            return itk.GetArrayFromImage(reader.Execute()).T
+
+    return Header(shape, _FLIP @ lps, voxels)
 
 
 def _numberless(name: str) -> str:
@@ -151,9 +181,10 @@ def _series(folder: Path) -> Header:
     if (count := len(reader.GetGDCMSeriesIDs(_itk_name(folder)))) > 1:
         raise Unusable(f"holds {count} DICOM series, but a scan is one: put each series in its own folder")
     names = [Path(name).name for name in reader.GetGDCMSeriesFileNames(str(folder))]  # in order of position
+    patterns = set(map(_numberless, names))
     for file in sorted(set(folder.iterdir()) - {folder / name for name in names}):
         # A file cut off before its marker is known only by a name like the slices'.
-        if is_dicom(file) or (file.is_file() and _numberless(file.name) in set(map(_numberless, names))):
+        if is_dicom(file) or (file.is_file() and _numberless(file.name) in patterns):
             raise Unusable(f"its file {file.name} is truncated, damaged or no image: replace or remove it")
     if not names:
         raise Unusable("is a folder with no DICOM series directly in it: give a scan's file or series folder")

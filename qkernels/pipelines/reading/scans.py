@@ -57,10 +57,12 @@ def write(scan: Scan, path: str | Path) -> None:
 
     Some formats write a second file: `scan_formats.files` names both.
     """
+    from ..storage import folders  # needs the medical extra, which the demo does without
+
     path = Path(path)
     if not scan_formats.suffix(path):
         raise PipelineError(f"{path}: the name must end in one of {', '.join(scan_formats.SUFFIXES)}")
-    with TemporaryDirectory(prefix=".qkernels-", dir=path.parent) as scratch:
+    with TemporaryDirectory(prefix=folders.OWN_PREFIX, dir=path.parent) as scratch:
         scan_formats.save(scan.voxels, scan.affine, Path(scratch) / path.name)
         for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name == path.name):
             file.replace(path.with_name(file.name))

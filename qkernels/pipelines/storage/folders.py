@@ -5,17 +5,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from ..errors import PipelineError
 
-_OWN_PREFIX = ".qkernels-"  # the lock, and files that are still being written
+OWN_PREFIX = ".qkernels-"  # the lock, and files that are still being written
 
 
 def scratch_path(folder: Path, name: str) -> Path:
-    return folder / f"{_OWN_PREFIX}{name}"
+    return folder / f"{OWN_PREFIX}{name}"
 
 
 def contents(folder: Path) -> list[str]:
@@ -24,7 +24,7 @@ def contents(folder: Path) -> list[str]:
         return []
     if not folder.is_dir():
         raise PipelineError(f"{folder} is a file, but the output is a folder: choose another --out")
-    return sorted(path.name for path in folder.iterdir() if not path.name.startswith(_OWN_PREFIX))
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith(OWN_PREFIX))
 
 
 @contextmanager
@@ -48,21 +48,31 @@ def check_unlocked(folder: Path) -> None:
             pass
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Whatever goes wrong, `path` has either its old content or the new."""
+@contextmanager
+def whole_file(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write. Whatever goes wrong, `path` has either its old content or the new."""
     partial = scratch_path(path.parent, path.name)
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a failed write names no file
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
 
+def write_whole(path: Path, content: bytes) -> None:
+    with whole_file(path) as file:
+        file.write(content)
+
+
 def as_json(value: Any) -> bytes:
-    return (json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n").encode()
+    text = json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+    return text.encode(errors="backslashreplace")  # a file name that is not UTF-8 gets JSON's own escapes
 
 
 def read_json(path: Path) -> Any:
