@@ -1,5 +1,6 @@
 """The `qkernels` command. PyTorch loads only once a command runs, so help and usage errors are instant."""
 
+import errno
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ _EXTRA_MODULES = (
     *("filelock", "matplotlib", "rich", "safetensors", "scipy", "sklearn"),
     *("deepbet", "nibabel", "nilearn", "SimpleITK", "webencodings", "onnx", "onnxscript"),
 )
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -34,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         fault = f"{package} is not installed: {INSTALL_EXTRA}"
     except (PipelineError, OSError) as error:
         fault = str(error)
+        if isinstance(error, OSError) and error.errno in _NO_ROOM:
+            file = error.filename or "a file"
+            fault = f"{file} cannot be written ({error.strerror}): free some space, and repeat the command"
     else:
         return 0
     print(f"qkernels {options.command}: error: {fault}", file=sys.stderr)

@@ -5,7 +5,6 @@ import sys
 from argparse import Namespace
 from dataclasses import replace
 
-from ..pipelines.errors import PipelineError
 from ..pipelines.published import catalogue, paper
 from ..pipelines.recipes import RECIPES, Recipe
 from .options import path
@@ -48,31 +47,26 @@ def info(options: Namespace) -> None:
 
 def train(options: Namespace) -> None:
     """Train a classifier on your own scans or a MedMNIST3D set, and print its scores as CSV."""
-    from ..pipelines import progress, run_folder
+    from ..pipelines import progress
     from ..pipelines.datasets import sources
-    from ..pipelines.reading import preparation
     from ..pipelines.reports import tables
-    from ..pipelines.storage.data import Dataset
     from ..pipelines.train import train
     from ..pipelines.training import devices, team
+    from ..pipelines.training.attempt import attempt
 
-    out, rerun = options.out, {"overwrite": options.overwrite, "resume": options.resume}
-
-    def load() -> Dataset:
-        run_folder.check_free(out, **rerun)
-        if path(options.source).resolve() == (out / "split.csv").resolve():
-            raise PipelineError(f"the run would overwrite its input, {options.source}: choose another --out")
-        return sources.load(
-            options.source, options.label, options.size, options.root, options.seed, options.test, out
-        )
-
-    devices.prepare(options.device)  # every refusal comes before the scans are prepared, which takes minutes
-    data = team.share(load)
-    try:
-        run = train(data, out, options.model, _recipe(options), options.seed, options.device, **rerun)
-    finally:
-        if team.leads() and not run_folder.is_unfinished(out):
-            preparation.discard(out)
+    out, recipe, seed = options.out, _recipe(options), options.seed
+    rerun = {"overwrite": options.overwrite, "resume": options.resume}
+    data = options.source, options.label, options.size, options.root, seed, options.test
+    devices.prepare(options.device)  # to refuse a wrong one at once
+    run = attempt(
+        path(options.source),
+        out,
+        (data, options.model, recipe),
+        lambda: sources.listed(options.source, options.label),
+        lambda rows: sources.load(*data, out, rows),
+        lambda loaded: train(loaded, out, options.model, recipe, seed, options.device, **rerun),
+        **rerun,
+    )
     progress.say(f"Kept epoch {run.metrics['best_epoch']}, chosen on validation, in {out}")
     if team.leads():
         sys.stdout.write(tables.as_csv(tables.run_rows(run.metrics)))

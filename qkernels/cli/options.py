@@ -2,6 +2,7 @@
 
 from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
+from os.path import expanduser
 from pathlib import Path
 
 
@@ -15,7 +16,7 @@ def whole_number(least: int) -> Callable[[str], int]:
 
 
 def path(text: str) -> Path:
-    return Path(text).expanduser()
+    return Path(expanduser(text))  # Path's own raises at a name such as ~$scans.csv
 
 
 def add_training(parser: ArgumentParser, epochs: int | None = None, seed: str = "the random seed") -> None:

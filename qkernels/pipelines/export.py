@@ -5,6 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os.path import expanduser
 from pathlib import Path
 
 import torch
@@ -21,7 +22,7 @@ def export(run: str | Path, path: str | Path, overwrite: bool = False) -> None:
     """
     import onnxscript  # noqa: F401  (PyTorch would report its absence only after tracing)
 
-    path = Path(path).expanduser()
+    path = Path(expanduser(path))
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise PipelineError(f"{path} must name a file that ends in .onnx, such as model.onnx")
     if path.exists() and not overwrite:

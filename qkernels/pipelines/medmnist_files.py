@@ -3,6 +3,7 @@
 import sys
 import zlib
 from contextlib import redirect_stdout
+from os.path import expanduser
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from zipfile import BadZipFile
@@ -17,7 +18,7 @@ from .storage.data import Dataset, Split
 def load(name: str, size: int, root: str | Path = catalogue.DEFAULT_ROOT, test: bool = True) -> Dataset:
     """A set from `root`. Unless `test`, its test split is not even read."""
     entry = catalogue.look_up(name)
-    path = Path(root).expanduser() / (f"{name}.npz" if size == 28 else f"{name}_{size}.npz")
+    path = Path(expanduser(root)) / (f"{name}.npz" if size == 28 else f"{name}_{size}.npz")
     if not path.exists():
         _download(name, size, path)
     names = ("train", "val", "test") if test else ("train", "val")
@@ -49,9 +50,8 @@ def _download(name: str, size: int, path: Path) -> None:
         sizes = " or ".join(map(str, catalogue.PUBLISHED_SIZES))
         raise PipelineError(f"{path} does not exist, and MedMNIST has no size {size}: use --size {sizes}")
     try:
-        with redirect_stdout(
-            sys.stderr
-        ):  # medmnist prints its import faults, and goes on without its classes
+        # medmnist prints its import faults, and goes on without its classes.
+        with redirect_stdout(sys.stderr):
             import medmnist
         source = getattr(medmnist, medmnist.INFO[name]["python_class"])
     except (ImportError, AttributeError) as error:

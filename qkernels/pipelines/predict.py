@@ -30,7 +30,7 @@ class Predictor:
     """A run folder, loaded once. The CPU is the default: a GPU takes longer to start than a scan does."""
 
     def __init__(self, run: str | Path, device: str = "cpu") -> None:
-        folder = Path(run).expanduser()
+        folder = Path(expanduser(run))
         description, model, _ = run_folder.load(folder, task="classification")
         self.device = devices.prepare(device)
         with run_folder.damage_named(folder):
@@ -41,9 +41,7 @@ class Predictor:
 
     def prepare(self, scan: Source) -> np.ndarray:
         """The prepared volume, float32 `(1, 1, size, size, size)`: what an exported model takes."""
-        source = (
-            scan if isinstance(scan, np.ndarray) else Path(expanduser(scan))
-        )  # Path's own raises at ~x.nii
+        source = scan if isinstance(scan, np.ndarray) else Path(expanduser(scan))
         return np.array(preprocessing.apply(self.settings, source)[None, None], np.float32, order="C")
 
     def each(self, scans: Iterable[Source]) -> Iterator[Prediction]:

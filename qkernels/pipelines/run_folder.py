@@ -18,7 +18,7 @@ from .storage import folders
 
 FORMAT = folders.Format("qkernels-run", 2)
 DESCRIPTION, WEIGHTS, METRICS = "run.json", "weights.safetensors", "metrics.json"
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT, SPLIT_SHEET = "checkpoint.safetensors", "split.csv"
 _FORMAT_1_FILES = ("confusion.png", "curves.png", "roc.png")
 
 

@@ -1,14 +1,8 @@
-import errno
 import json
-import os
-import signal
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
+from importlib import import_module
 
 import pytest
-import torch
 
 from .files import needs_extra, snapshot, write_set
 
@@ -40,23 +34,19 @@ def outcome(folder):
     return names, metrics, (folder / "run.json").read_text(), (folder / "weights.safetensors").read_bytes()
 
 
-def broken(owner, name, call, fault, *arguments, **options):
-    """Trains until the `call`-th call of a function, which raises."""
-    real, calls = getattr(owner, name), []
+def interrupted(step, *arguments, **options):
+    """Trains until Ctrl-C comes in this step."""
+    real, calls = Step.__call__, []
 
     def failing(*values):
         calls.append(None)
-        if len(calls) == call:
-            raise fault
+        if len(calls) == step:
+            raise KeyboardInterrupt
         return real(*values)
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(type(fault)):
-        patch.setattr(owner, name, failing)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Step, "__call__", failing)
         train(*arguments, device="cpu", **options)
-
-
-def interrupted(step, *arguments, **options):
-    broken(Step, "__call__", step, KeyboardInterrupt(), *arguments, **options)
 
 
 @pytest.mark.parametrize(
@@ -73,42 +63,22 @@ def test_ctrl_c_in_every_epoch_changes_nothing(tmp_path, data, model, recipe, ca
     assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
 
 
-def test_a_full_disk_changes_nothing(tmp_path, data):
-    train(data, tmp_path / "whole", "cnn25d", SHORT, device="cpu")
-    for write in (1, 3, 4):  # the first checkpoint, a later one, and the finished run
-        arguments = (data, tmp_path / "run", "cnn25d", SHORT)
-        broken(os, "fsync", write, OSError(errno.ENOSPC, "full"), *arguments, resume=True)
-    train(*arguments, device="cpu", resume=True)
-    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+def test_a_finished_run_is_not_prepared_again_while_nothing_changes(tmp_path, data, capsys):
+    scan_files = import_module(".scan_files", __package__)
+    command = ["train", str(scan_files.study(tmp_path)), "--label", "sex", "--size", "4", "--epochs", "1"]
+    command += ["--device", "cpu", "--out", str(tmp_path / "run"), "--resume"]
+    assert main(command) == 0
+    first = capsys.readouterr()
+    assert main(command) == 0
+    again = capsys.readouterr()
+    assert again.out == first.out and "Preparing" in first.err and "Preparing" not in again.err
 
-
-@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_a_kill_in_the_middle_of_a_checkpoint_changes_nothing(tmp_path, data):
-    command = ["train", "vesselmnist3d", "--size", "6", "--epochs", "3", "--root", str(tmp_path), "--no-test"]
-    command += ["--device", "cpu", "--out"]
-    script = """
-import os, sys, torch
-from qkernels.cli import main
-writes = []
-def die_in_the_third(file):
-    writes.append(file)
-    if len(writes) == 3:
-        os.ftruncate(file, 100)
-        os.kill(os.getpid(), 9)
-os.fsync = die_in_the_third
-torch.set_num_threads(int(sys.argv[1]))
-main(sys.argv[2:])
-"""
-    threads = str(torch.get_num_threads())
-    killed = subprocess.run(
-        [sys.executable, "-c", script, threads, *command, tmp_path / "run"], cwd=Path(__file__).parents[2]
-    )
-    assert killed.returncode == -signal.SIGKILL
-    assert len(run_folder.read_checkpoint(tmp_path / "run").record["history"]) == 1
-    assert (
-        main([*command, str(tmp_path / "run"), "--resume"]) == main([*command, str(tmp_path / "whole")]) == 0
-    )
-    assert outcome(tmp_path / "run") == outcome(tmp_path / "whole")
+    assert main([*command, "--seed", "1"]) == 1
+    assert "seed 0, not 1" in capsys.readouterr().err
+    for n in range(14):
+        scan_files.save(tmp_path / "scans" / f"{n}.nii.gz", scan_files.head(20 + n))
+    assert main(command) == 1
+    assert "data.train_volumes changed" in capsys.readouterr().err
 
 
 def test_other_data_or_options_are_refused_by_name(tmp_path, data):

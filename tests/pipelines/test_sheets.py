@@ -3,6 +3,7 @@
 import csv
 import random
 from io import StringIO
+from unicodedata import normalize
 
 import pytest
 
@@ -31,6 +32,10 @@ SAVED = {
     .encode(),
     "all-quoted": "".join('"' + s.replace(";", '";"') + '"\n' for s in SEMICOLONS.splitlines()).encode(),
     "row-names-of-r": "".join(f'"{n or ""}",{s}\n' for n, s in enumerate(CLEAN.splitlines())).encode(),
+    "decomposed": CLEAN.replace("Größe", normalize("NFD", "Größe")).encode(),
+    "invisible-marks": (
+        "\ufeff" + CLEAN.replace("c.nii", "\u202ac.nii").replace("01", "01\u200b") + "\x1a"
+    ).encode("utf-8-sig"),
     "backslashes": CLEAN.replace("/", "\\").encode(),
 }
 
@@ -110,6 +115,17 @@ def test_a_malformed_row_carries_its_fault(tmp_path):
     first, second = read(tmp_path, "path,group\na, b.nii,x\n,y\n")
     assert "more cells than the header" in first.fault
     assert "no path" in second.fault
+    shifted, noted = read(tmp_path, "path,age,group,,\na.nii,38,5,x,,\nb.nii,40,y,,a note\n")
+    assert "more cells than the header" in shifted.fault and not noted.fault
+    assert "on a Windows machine" in read(tmp_path, "path,group\nC:\\scans\\a.nii,x\n")[0].fault
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_accents_find_their_file_however_they_are_composed(tmp_path, form):
+    scan = tmp_path / normalize("NFC", "Müller") / normalize("NFD", "é.nii")
+    scan.parent.mkdir()
+    scan.touch()
+    assert read(tmp_path, normalize(form, "path,group\nMüller\\é.nii,x\n"))[0].path.samefile(scan)
 
 
 def test_formulas_stay_text_and_numbers_stay_numbers():

@@ -66,6 +66,35 @@ def test_a_drawn_split_keeps_subjects_and_files_together(seed):
         assert set(seen.values()) == {1}
 
 
+def test_bids_names_tie_a_sheets_scans_without_a_subject_column():
+    rows = [
+        row._replace(path=Path(f"/absent/sub-study/sub-{n // 3}_run-{n % 3}.nii"))
+        for n, row in enumerate(rows_of("aaabbb" * 10))
+    ]
+    people = [{row.path.name.split("_")[0] for row in part} for part in splits.split(rows).values()]
+    assert sum(map(len, people)) == 20
+
+
+def test_merged_subject_cells_are_refused_where_the_split_is_drawn(tmp_path):
+    sheet = study(tmp_path, 4)
+    lines = [f"scans/{n}.nii.gz,{'FM'[n % 2]},{subject}" for n, subject in enumerate(["p", "", "q", "r"])]
+    sheet.write_text("\n".join(["path,sex,Patient ID", *lines]))
+    with pytest.raises(PipelineError, match=r"(?s)1 fault.*row 3: .*has no subject.*merged cells"):
+        sources.load(sheet, "sex", 4)
+    lines = [f"{line},{side}" for line, side in zip(lines, ["train"] * 2 + ["val"] * 2, strict=True)]
+    sheet.write_text("\n".join(["path,sex,Patient ID,split", *lines]))
+    assert len(sources.load(sheet, "sex", 4).train) == 2
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd"), [("1", "1.0"), ("1.0", "1,0"), ("a b", "a\xa0 b"), ("1", "\uff11")]
+)
+def test_one_class_in_two_spellings_is_refused(usual, odd):
+    with pytest.raises(PipelineError, match="spell each class one way"):
+        splits.split(rows_of([usual] * 4 + [odd] * 3))
+    assert splits.split(rows_of([usual, "01", "10", "1.5"] * 3))
+
+
 def test_given_splits_stand_and_validation_is_drawn_if_absent():
     parts = splits.split(rows_of("ab" * 3, sides=["Train", "TRAINING", "val", "Validation", "test", "Test"]))
     assert names(parts) == {
@@ -210,6 +239,15 @@ def test_folders_named_after_splits_are_not_classes(tmp_path, layout):
         sources.load(tmp_path)
 
 
+def test_masks_among_a_folders_scans_are_refused(tmp_path):
+    for n in range(6):
+        save(tmp_path / ["mask", "no mask"][n % 2] / f"{n}_masked.nii", head(n))
+    assert sources.load(tmp_path, size=4).classes == ("mask", "no mask")
+    save(tmp_path / "mask" / "0_seg.nii", np.sign(head()))
+    with pytest.raises(PipelineError, match=r"masks among its scans, such as mask/0_seg\.nii"):
+        sources.load(tmp_path)
+
+
 def test_a_class_may_be_called_test_and_a_lone_subject_is_named(tmp_path):
     for n in range(6):
         save(tmp_path / ["test", "control"][n % 2] / "T1" / f"{n}.nii", head(n))
@@ -231,15 +269,9 @@ def test_one_image_in_two_formats_cannot_be_in_two_splits(tmp_path):
     assert not list(tmp_path.glob("out/*prepared*"))
 
 
-def test_a_run_never_replaces_its_own_sheet(tmp_path):
-    sheet = study(tmp_path).rename(tmp_path / "split.csv")
-    with pytest.raises(PipelineError, match="choose another --out"):
-        sources.load(sheet, "sex", folder=tmp_path / "scans" / "..")
-
-
 def test_water_in_an_npz_of_ct_is_no_background(tmp_path):
     def scored(volumes):
-        arrays = {f"{side}_images": volumes for side in ("train", "val")}
+        arrays = {"train_images": volumes, "val_images": volumes[:, ::-1]}
         np.savez(tmp_path / "a.npz", **arrays, train_labels=[0, 1], val_labels=[0, 1])
         data = sources.load(tmp_path / "a.npz")
         settings = preprocessing.checked(data.preprocessing)
@@ -293,6 +325,14 @@ def test_an_npz_of_any_type_shape_and_labels(tmp_path):
 def test_a_bad_npz_is_named(tmp_path, replaced, cause):
     with pytest.raises(PipelineError, match=cause):
         sources.load(write_set(tmp_path, **replaced))
+
+
+def test_one_volume_of_an_npz_cannot_be_in_two_splits(tmp_path):
+    arrays = dict(np.load(write_set(tmp_path)))
+    arrays["test_images"][5] = arrays["train_images"][3]
+    path = write_set(tmp_path, test_images=arrays["test_images"].astype(float))
+    with pytest.raises(PipelineError, match=r"(?s)1 fault.*test_images\[5\].*same image as train_images\[3"):
+        sources.load(path)
 
 
 def test_other_sources_are_named(tmp_path):

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from ...models import MODELS
 from ...nn import QConv2d
+from ..datasets import preprocessing
 from ..errors import PipelineError
-from ..inference import NORMALISATION, Probabilities
+from ..inference import Probabilities
 from ..recipes import Recipe
 from ..storage import store
 from ..storage.data import Dataset, Split
@@ -57,11 +58,10 @@ class Classification(Task):
             for name, split in (("train", data.train), ("val", data.val))
             for part in ("volumes", "labels")
         }
-        stored = {"input": "array", "shape": [data.size] * 3, "normalisation": NORMALISATION}
         return {
             "model": {"name": self.model_name, "arguments": self.arguments},
             "classes": data.classes,
-            "preprocessing": stored | data.preprocessing,
+            "preprocessing": preprocessing.for_arrays(data.size) | data.preprocessing,
             "views": self.recipe.views(),
             "data": {"name": data.name, **digests},
         }

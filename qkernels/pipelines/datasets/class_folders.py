@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from unicodedata import normalize
 
 from .. import progress
 from ..errors import PipelineError
@@ -11,17 +12,19 @@ from ..storage.sheets import Row
 from . import splits
 
 _BIDS_SUBJECT = re.compile(r"sub-[A-Za-z0-9]+")
+_MASK = re.compile(r"(?<![a-z])(brainmask|mask|[ad]?seg|segmentation)s?(?![a-z])", re.IGNORECASE)
 
 
 def read(root: Path) -> list[Row]:
     """`CLASS/SCAN` or `CLASS/SUBJECT/…/SCAN`. The splits' folders may lie above or below `CLASS`."""
-    rows, others = [], list[Path]()
+    rows, masks, others = [], [], list[Path]()
     found = _found(root, others)
     if _are_splits(root, [top.name for top in found]):
         groups = [(folder, top.name, paths) for top in found for folder, paths in _found(top, []).items()]
     else:
         groups = [(folder, "", paths) for folder, paths in found.items()]
     for folder, above, paths in groups:
+        label = normalize("NFC", folder.name)
         withins = [path.relative_to(folder).parts for path in paths]
         below = not above and _are_splits(folder, {within[0] if within else "." for within in withins})
         for path, within in zip(paths, withins, strict=True):
@@ -30,9 +33,16 @@ def read(root: Path) -> list[Row]:
             # Splits made by hand may well reuse a folder's name for other people.
             subject = named[0] if named else within[0] if len(within) > 1 and not side else ""
             typed = path.relative_to(root).as_posix()
-            rows.append(Row(path, typed, {"split": side}, f"class {folder.name}", folder.name, subject))
+            rows.append(Row(path, typed, {"split": side}, f"class {label}", label, subject))
+            if _MASK.search("/".join(within)):
+                masks.append(typed)
     if not rows:
         raise PipelineError(f"{root} has no subfolders with scans: make one for each class, or give a CSV")
+    if 0 < len(masks) < len(rows):
+        raise PipelineError(
+            f"{root} holds masks among its scans, such as {masks[0]} ({len(masks)} in all), and each would "
+            "be trained on as a scan: move them away, or give a CSV"
+        )
     if others:
         progress.say(f"Leaving out files in no scan format, such as {others[0]} ({len(others)} in all)")
     return rows

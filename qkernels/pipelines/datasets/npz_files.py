@@ -9,8 +9,10 @@ from ..errors import PipelineError
 from ..published import paper
 from ..reading import preparation, scans
 from ..reading.scan_formats import Unusable
+from ..storage import store
 from ..storage.data import Dataset, Split
-from . import preprocessing
+from ..storage.sheets import Row
+from . import preprocessing, splits
 
 _KEPT_TYPES = (np.dtype(np.uint8), np.dtype(np.int16))  # small, always finite, and known to PyTorch
 
@@ -35,12 +37,22 @@ def load(path: Path, size: int | None = None, test: bool = True) -> Dataset:
     for name, (volumes, labels) in stored.items():
         prepared = _prepared(volumes, settings, f"{path}, {name}_images", faults)
         parts.append(Split(prepared, np.searchsorted(classes, labels).astype(np.int64)))
-    if faults:
+    if faults := faults or _repeats(path, dict(zip(stored, parts, strict=True))):
         raise preparation.refusal(faults)
     train, val, *rest = parts
     return Dataset(
         path.stem, tuple(map(str, classes)), False, train, val, next(iter(rest), None), preprocessing=settings
     )
+
+
+def _repeats(path: Path, parts: dict[str, Split]) -> list[str]:
+    rows = {
+        name: [Row(path, f"{name}_images[{n}]", {}, path.name) for n in range(len(part))]
+        for name, part in parts.items()
+    }
+    # In one type, since each split keeps its own.
+    volumes = (volume.astype(np.float32) for part in parts.values() for volume in part.volumes)
+    return splits.repeats(rows, list(map(store.digest, volumes)))
 
 
 def _split(arrays: np.lib.npyio.NpzFile, name: str) -> tuple[np.ndarray, np.ndarray]:

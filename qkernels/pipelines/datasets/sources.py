@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import accumulate, pairwise
+from os.path import expanduser
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,25 @@ from . import class_folders, field_of_view, npz_files, preprocessing, splits
 _NOT_SHEETS = (".xls", ".xlsx", ".ods", ".numbers")
 
 
+def listed(source: str | Path, label: str | None = None) -> list[Row] | None:
+    """The scans of a CSV or a folder of classes, unopened. None for a source of arrays."""
+    path, named = _path(source), _is_name(source)
+    if not named and not path.exists():
+        raise PipelineError(
+            f"{str(source)!r} is neither a file or folder nor a MedMNIST3D set: give a CSV, a folder of "
+            f"classes, an .npz, or one of {', '.join(catalogue.SETS)}"
+        )
+    if named or path.is_dir() or path.suffix.lower() == ".npz":
+        if label is not None:
+            raise PipelineError(
+                f"--label names a CSV's column, but {source} has its own classes: leave it out"
+            )
+        return class_folders.read(path) if path.is_dir() and not named else None
+    if scan_formats.suffix(path) or path.suffix.lower() in _NOT_SHEETS:
+        raise PipelineError(f"{source} is not a CSV: list the scans in a sheet, and save it as CSV UTF-8")
+    return sheets.read(path, label or "label")
+
+
 def load(
     source: str | Path,
     label: str | None = None,
@@ -26,6 +46,7 @@ def load(
     seed: int = 0,
     test: bool = True,
     folder: Path | None = None,
+    rows: list[Row] | None = None,
 ) -> Dataset:
     """Checks every scan, and prepares it.
 
@@ -37,30 +58,21 @@ def load(
         seed: for a split that the source does not give.
         test: if False, the test split is not even read.
         folder: where prepared scans stay for a second call, until `preparation.discard`.
+        rows: what `listed` gave, if the caller has it.
     """
-    path = Path(source).expanduser().absolute()
-    named = isinstance(source, str) and source.lower() in catalogue.SETS
-    if not named and not path.exists():
-        raise PipelineError(
-            f"{str(source)!r} is neither a file or folder nor a MedMNIST3D set: give a CSV, a folder of "
-            f"classes, an .npz, or one of {', '.join(catalogue.SETS)}"
-        )
-    is_sheet = not (named or path.is_dir() or path.suffix.lower() == ".npz")
-    if label is not None and not is_sheet:
-        raise PipelineError(f"--label names a CSV's column, but {source} has its own classes: leave it out")
-    if named:
+    if rows := rows or listed(source, label):
+        return _from_rows(_path(source).resolve().stem, rows, size or paper.SIZE, seed, test, folder)
+    if _is_name(source):
         return medmnist_files.load(str(source).lower(), size or paper.SIZE, root, test)
-    if path.is_dir():
-        rows = class_folders.read(path)
-    elif not is_sheet:
-        return npz_files.load(path, size, test)
-    elif scan_formats.suffix(path) or path.suffix.lower() in _NOT_SHEETS:
-        raise PipelineError(f"{source} is not a CSV: list the scans in a sheet, and save it as CSV UTF-8")
-    elif folder and path.resolve() == folder.resolve() / "split.csv":
-        raise PipelineError(f"the run's own split.csv would replace {source}: choose another --out")
-    else:
-        rows = sheets.read(path, label or "label")
-    return _from_rows(path.resolve().stem, rows, size or paper.SIZE, seed, test, folder)
+    return npz_files.load(_path(source), size, test)
+
+
+def _path(source: str | Path) -> Path:
+    return Path(expanduser(source)).absolute()
+
+
+def _is_name(source: str | Path) -> bool:
+    return isinstance(source, str) and source.lower() in catalogue.SETS
 
 
 def _from_rows(name: str, rows: list[Row], size: int, seed: int, test: bool, folder: Path | None) -> Dataset:

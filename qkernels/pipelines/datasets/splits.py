@@ -1,14 +1,13 @@
 """Divides rows into training, validation and test, with no scan or subject on two sides."""
 
-import hashlib
-import os
 import random
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from pathlib import Path
+from unicodedata import normalize
 
 from ..errors import PipelineError
-from ..reading import preparation, scan_formats, scans
+from ..reading import copies, preparation, scans
 from ..storage import sheets
 from ..storage.sheets import Row
 
@@ -18,6 +17,7 @@ SPELLINGS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_BIDS_NAME = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
 
 
 def split(rows: Sequence[Row], seed: int = 0) -> dict[str, list[Row]]:
@@ -26,21 +26,20 @@ def split(rows: Sequence[Row], seed: int = 0) -> dict[str, list[Row]]:
     The `split` column decides. Without one the split is seeded and stratified; without validation rows,
     those are drawn likewise from training. If any row is bad, the scans are read too, to list every fault.
     """
-    images = _images([row.path for row in rows])
+    images = copies.identities([row.path for row in rows])
     given = [SPELLINGS.get(row.columns.get("split", "").lower(), "") for row in rows]
-    if faults := [*_cell_faults(rows, given), *_leaks(rows, images, given)]:
+    free = [] if "val" in given else [n for n, side in enumerate(given) if side != "test"]
+    if faults := [*_cell_faults(rows, given), *_leaks(rows, images, given), *_untied(rows, free)]:
         whole = [row for row in rows if not row.fault]
         faults += preparation.faults([row.path for row in whole], scans.read, [row.place for row in whole])
         order = {row.place: n for n, row in enumerate(rows)}
         raise preparation.refusal(sorted(faults, key=lambda fault: order.get(fault.partition(": ")[0], 0)))
     sides = dict(enumerate(given))
-    if "val" not in given:
-        free = [n for n, side in sides.items() if side != "test"]
+    if free:
         shares = {"train": 0.85, "val": 0.15} if any(given) else SHARES
         sides |= _drawn(rows, _groups(rows, images, free), shares, seed)
     result = {name: [row for n, row in enumerate(rows) if sides[n] == name] for name in SHARES}
-    if faults := list(_absences(rows, result, drawn=not any(given))):
-        raise PipelineError(faults[0] + (f" (and {len(faults) - 1} more like it)" if faults[1:] else ""))
+    _check_classes(rows, result, drawn=not any(given))
     return result
 
 
@@ -70,40 +69,15 @@ def repeats(parts: dict[str, list[Row]], digests: Sequence[str]) -> list[str]:
     return faults if leak else []
 
 
-def _images(paths: Sequence[Path]) -> list[Hashable]:
-    """Equal for two paths to one image, be it through a link, a copy, or the other file of a pair."""
-    contents = {path: _voxel_files(path) for path in paths}
-    sizes = {files: sum(file.stat().st_size for file in files) for files in contents.values()}
-    shared = Counter(sizes.values())
-    keys = {files: _digests(files) if size and shared[size] > 1 else files for files, size in sizes.items()}
-    return [keys[contents[path]] or Path(os.path.realpath(path)) for path in paths]
-
-
-def _voxel_files(path: Path) -> tuple[Path, ...]:
-    """Empty if they cannot be opened, which the reader will report."""
-    try:
-        if path.is_dir():
-            files = sorted(filter(scan_formats.is_dicom, path.iterdir()))
-        else:
-            files = scan_formats.files(path)[-1:]
-        files = [file.resolve(strict=True) for file in files]
-    except (OSError, RuntimeError, ValueError):
-        return ()
-    return tuple(file for file in files if file.is_file() and os.access(file, os.R_OK))
-
-
-def _digests(files: Sequence[Path]) -> frozenset[bytes]:
-    digests = set()
-    for file in files:
-        with file.open("rb") as stream:
-            digests.add(hashlib.file_digest(stream, "sha256").digest())
-    return frozenset(digests)
+def _meant(text: str) -> str:
+    """Equal for cells that differ only as typists and programs make them: `F` and `f`, or `1` and `1.0`."""
+    return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", " ".join(normalize("NFKC", text).casefold().split()))
 
 
 def _cell_faults(rows: Sequence[Row], given: Sequence[str]) -> Iterator[str]:
     has_splits = any(row.columns.get("split") for row in rows)
     labels = Counter(row.label for row in rows if row.label)
-    usual = {label.casefold(): label for label, _ in reversed(labels.most_common())}
+    usual = {_meant(label): label for label, _ in reversed(labels.most_common())}
     for row, side in zip(rows, given, strict=True):
         if row.fault:
             yield f"{row.place}: {row.fault}"
@@ -111,7 +85,7 @@ def _cell_faults(rows: Sequence[Row], given: Sequence[str]) -> Iterator[str]:
         where = f"{row.place}: {row.typed}"
         if row.label == "":
             yield f"{where}: has no label: fill it in, or delete the row"
-        if row.label and row.label != (other := usual[row.label.casefold()]):
+        if row.label and row.label != (other := usual[_meant(row.label)]):
             yield f"{where}: has label {row.label!r} where others have {other!r}: spell each class one way"
         if has_splits and not side:
             yield f"{where}: has split {row.columns.get('split', '')!r}, but it must be train, val or test"
@@ -130,11 +104,22 @@ def _leaks(rows: Sequence[Row], images: Sequence[Hashable], given: Sequence[str]
         elif row.label and rows[first].label and row.label != rows[first].label:
             yield f"{same}, but labelled {row.label!r} and not {rows[first].label!r}: keep one of them"
         if row.subject and given[n]:
-            first = by_subject.setdefault(row.subject.casefold(), n)
+            first = by_subject.setdefault(_meant(row.subject), n)
             if given[n] != given[first]:
                 yield (
                     f"{row.place}: subject {row.subject!r} is in {given[n]}, and also in {given[first]} "
                     f"({rows[first].place}): keep each subject in one split"
+                )
+
+
+def _untied(rows: Sequence[Row], free: Sequence[int]) -> Iterator[str]:
+    """A merged cell is saved in its first row only. Its other rows would be drawn as strangers."""
+    if any(row.subject for row in rows):
+        for row in (rows[n] for n in free):
+            if row.lacks_subject() and not row.fault:
+                yield (
+                    f"{row.place}: {row.typed}: has no subject, though other rows have: fill merged cells "
+                    "down, and give an unknown subject a name of its own"
                 )
 
 
@@ -145,7 +130,8 @@ def _groups(rows: Sequence[Row], images: Sequence[Hashable], free: Sequence[int]
     tied = DisjointSet(free)
     firsts: dict[Hashable, int] = {}
     for n in free:
-        for key in filter(None, (images[n], rows[n].subject.casefold())):
+        named = _BIDS_NAME.match(rows[n].path.name)
+        for key in filter(None, (images[n], _meant(rows[n].subject or (named[0] if named else "")))):
             tied.merge(n, firsts.setdefault(key, n))
     return sorted(map(sorted, tied.subsets()), key=lambda group: min(str(rows[n].path) for n in group))
 
@@ -170,19 +156,24 @@ def _drawn(
     return sides
 
 
-def _absences(rows: Sequence[Row], result: dict[str, list[Row]], drawn: bool) -> Iterator[str]:
+def _check_classes(rows: Sequence[Row], result: dict[str, list[Row]], drawn: bool) -> None:
     """A class that a split lacks could not be learnt, or would have no AUC."""
     present = {
         name: {row.label for row in part} for name, part in result.items() if part or drawn or name != "test"
     }
-    for label, count in Counter(row.label for row in rows).items():
-        if lacking := [name for name, labels in present.items() if label not in labels]:
-            what = "the data" if label is None else f"class {label!r}"
-            way = "add scans, from at least three subjects" if drawn else "add scans, or change the splits"
-            hint = "" if label is None else "; a label must be a category, not a measurement"
-            subjects = sorted({row.subject for row in rows if row.label == label} - {""})
-            whose = f" (subjects: {', '.join(subjects)})" if drawn and 0 < len(subjects) < 3 else ""
-            yield (
-                f"{what} has {count} scan{'s' * (count > 1)}{whose} and none in {' or '.join(lacking)}, "
-                f"but each split needs one: {way}{hint * (count < 3)}"
-            )
+    counts = Counter(row.label for row in rows)
+    short = [label for label in counts if not all(label in labels for labels in present.values())]
+    if not short:
+        return
+    label, count = short[0], counts[short[0]]
+    lacking = " or ".join(name for name, labels in present.items() if label not in labels)
+    what = "the data" if label is None else f"class {label!r}"
+    way = "add scans, from at least three subjects" if drawn else "add scans, or change the splits"
+    hint = "; a label must be a category, not a measurement" if label is not None and count < 3 else ""
+    subjects = sorted({row.subject for row in rows if row.label == label} - {""})
+    whose = f" (subjects: {', '.join(subjects)})" if drawn and 0 < len(subjects) < 3 else ""
+    more = f" (and {len(short) - 1} more like it)" if short[1:] else ""
+    raise PipelineError(
+        f"{what} has {count} scan{'s' * (count > 1)}{whose} and none in {lacking}, "
+        f"but each split needs one: {way}{hint}{more}"
+    )

@@ -10,6 +10,7 @@ from tempfile import TemporaryFile
 from typing import IO, TypeVar
 
 import numpy as np
+from filelock import FileLock
 from numpy.typing import DTypeLike
 
 from .. import progress
@@ -105,31 +106,27 @@ def prepare(
             fill(temporary)
             return np.memmap(temporary, dtype, "r", shape=whole)
 
-    from filelock import FileLock
-
-    request = repr((settings, whole, np.dtype(dtype), [_stamps(path) for path in paths]))
+    request = repr((settings, whole, np.dtype(dtype), stamps(paths)))
     stored = folders.scratch_path(folder, _STORED + hashlib.sha256(request.encode()).hexdigest()[:32])
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folders.scratch_path(folder, "preparing")):
         if not stored.exists():
             discard(folder)
-            partial = stored.with_suffix(".partial")
-            try:
-                with partial.open("wb") as file:
-                    fill(file)
-                    os.fsync(file.fileno())
-                partial.replace(stored)
-            finally:
-                partial.unlink(missing_ok=True)
+            with folders.whole_file(stored) as file:
+                fill(file)
         return np.memmap(stored, dtype, "r", shape=whole)
 
 
 def discard(folder: Path) -> None:
-    """Deletes what `prepare` stored. Arrays that are open stay usable."""
-    for path in folder.glob(folders.scratch_path(folder, f"{_STORED}*").name):
+    """Deletes what `prepare` stored, or began to. Arrays that are open stay usable."""
+    for path in folder.glob(f"*{folders.OWN_PREFIX}{_STORED}*"):
         path.unlink(missing_ok=True)
 
 
-def _stamps(path: Path) -> list[tuple[str, int, int]]:
-    files = sorted(path.iterdir()) if os.path.isdir(path) else scan_formats.files(path)
-    return [(str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in files if os.path.exists(file)]
+def stamps(paths: Iterable[Path]) -> list[list[tuple[str, int, int]]]:
+    """Changes when a scan's files do. None is opened."""
+    scans = (sorted(path.glob("*")) if os.path.isdir(path) else scan_formats.files(path) for path in paths)
+    return [
+        [(str(file), (s := file.stat()).st_size, s.st_mtime_ns) for file in files if os.path.exists(file)]
+        for files in scans
+    ]

@@ -6,13 +6,16 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from io import StringIO
 from os.path import expanduser, lexists
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
+from unicodedata import normalize
 
 from ..errors import PipelineError
 
 _SEPARATORS = (",", ";", "\t")
 _UNDECODED = "\N{REPLACEMENT CHARACTER}"
+# A joined file's byte-order mark, the marks that come with pasted text, and DOS's end of file.
+_INVISIBLE = "\ufeff\u200b\u200e\u200f\u202a\u202c\x1a"
 _SUBJECT = re.compile(r"(subject|participant|patient)[ _-]?(id)?")
 _FORMULA = re.compile(r"[\t\r\n]|\s*(?![+-]\d+(\.\d+)?\Z)[=+@-]")
 _QUOTED = ";\t\r\n"
@@ -27,17 +30,25 @@ class Row(NamedTuple):
     subject: str = ""
     fault: str = ""  # why the cells cannot be trusted; `splits.split` reports it
 
+    def lacks_subject(self) -> bool:
+        """Whether it has a cell for the subject, and that is empty."""
+        return not self.subject and any(map(_SUBJECT.fullmatch, self.columns))
+
 
 def column_name(text: str) -> str:
     """A header, or a user's name for one, as `Row.columns` spells it."""
-    return " ".join(text.split()).lower()
+    return normalize("NFC", " ".join(_trimmed(text).split()).lower())
+
+
+def _trimmed(cell: str) -> str:
+    return cell.strip().strip(_INVISIBLE).strip()
 
 
 def read(path: str | Path, label: str | None = None) -> list[Row]:
     """The rows under the first one with a `path` cell. The scans themselves are not opened."""
     import webencodings
 
-    path = Path(path).expanduser().absolute()
+    path = Path(expanduser(path)).absolute()
     if not path.is_file():
         raise PipelineError(f"{path} is not a file: give a CSV with a `path` column")
     text, _ = webencodings.decode(path.read_bytes(), "utf-8")  # or as its byte-order mark says
@@ -73,21 +84,25 @@ def read(path: str | Path, label: str | None = None) -> list[Row]:
         name if header.index(name) == n or not name else f"{name} {n + 1}" for n, name in enumerate(header)
     ]
 
+    named_width = max(n for n, name in enumerate(names, 1) if name)
+
     rows, reader = [], csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     number = start
     try:
         for number, cells in enumerate(reader, start + 1):
-            if any(cells := [cell.strip() for cell in cells]):
+            if any(cells := list(map(_trimmed, cells))):
                 padded = cells + [""] * len(names)
                 columns = {name: cell for name, cell in zip(names, padded, strict=False) if name}
                 used = ("path", "split", subject, label) if label else columns
                 check_spelling((columns.get(name, "") for name in used), number)
                 typed = columns.pop("path")
-                fault = "" if typed else "has no path: fill it in, or delete the row"
-                if any(cells[len(names) :]):
+                columns = {name: normalize("NFC", cell) for name, cell in columns.items()}
+                scan = _located(typed, path.parent)
+                fault = _path_fault(typed, scan)
+                if len(cells) > len(names) and any(cells[named_width:]):
                     fault = f"has more cells than the header: put quotes round any that holds {separator!r}"
                 known = columns[label] if label else None, columns.get(subject, ""), fault
-                rows.append(Row(_located(typed, path.parent), typed, columns, f"row {number}", *known))
+                rows.append(Row(scan, typed, columns, f"row {number}", *known))
     except csv.Error as error:
         raise PipelineError(f"{path}, row {number + 1}, has a stray quote ({error}): remove it") from error
     if not rows:
@@ -113,8 +128,21 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 
 
 def _located(typed: str, folder: Path) -> Path:
-    literal = folder / typed
-    return literal if lexists(literal) else folder / expanduser(typed.replace("\\", "/"))
+    """macOS stores an accent apart from its letter (NFD), while a keyboard joins them (NFC)."""
+    if lexists(folder / typed):
+        return folder / typed
+    for part in Path(expanduser(typed.replace("\\", "/"))).parts:
+        spellings = [folder / name for name in (part, normalize("NFC", part), normalize("NFD", part))]
+        folder = next(filter(lexists, spellings), spellings[0])
+    return folder
+
+
+def _path_fault(typed: str, located: Path) -> str:
+    if not typed:
+        return "has no path: fill it in, or delete the row"
+    if PureWindowsPath(typed).is_absolute() and not Path(typed).is_absolute() and not lexists(located):
+        return f"{typed} is a path on a Windows machine: make it relative to the CSV"
+    return ""
 
 
 def csv_line(cells: Iterable[object]) -> str:
