@@ -1,5 +1,6 @@
 """Routes a call: straight to its cached plan, through the operators of `ops`, or to the reference."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_d
 from torch._C._functorch import is_legacy_batchedtensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from . import backends, ops, reference
 from .arguments import Options, describe, normalised, wrong_axes
@@ -22,20 +24,39 @@ def _is_transformed() -> bool:
     return _are_functorch_transforms_active() or _len_torch_dispatch_stack() > 0
 
 
-def _is_portable() -> bool:
-    """Exported graphs must run without qkernels, and only stock operators have forward-mode derivatives."""
+def _counts_flops() -> bool:
+    modes = _get_current_dispatch_mode_stack() if _len_torch_dispatch_stack() else ()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
+def _is_recorded() -> bool:
     return is_exporting() or _is_tracing() or forward_ad._current_level >= 0
 
 
-def _is_plain(tensor: Tensor | None) -> bool:
+def is_portable() -> bool:
+    """Exported graphs must run without qkernels. Only stock operators have forward-mode derivatives, and
+    formulas for their FLOPs."""
+    return _is_recorded() or _counts_flops()
+
+
+def _is_plain(tensor: Tensor) -> bool:
     """Whether memory holds the values: PyTorch also has lazily negated tensors, and zeros without memory."""
-    return tensor is None or (type(tensor) in _PLAIN and not (tensor.is_neg() or tensor._is_zerotensor()))
+    return type(tensor) in _PLAIN and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
-def is_eager(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None) -> bool:
+def is_eager(*tensors: Tensor | None) -> bool:
     """Whether these are plain tensors that no compiler, tracer or function transform is following."""
-    followed = is_dynamo_compiling() or _is_transformed() or _is_portable()
-    return not followed and _is_plain(x) and _is_plain(weight) and _is_plain(bias)
+    if is_dynamo_compiling() or _is_transformed() or _is_recorded():
+        return False
+    for tensor in tensors:  # noqa: SIM110 (a generator would cost more than the tests)
+        if tensor is not None and not _is_plain(tensor):
+            return False
+    return True
+
+
+def plain_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for calls that are `is_eager`, without the time that it spends on `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def is_final(grad: Tensor) -> bool:
@@ -44,17 +65,9 @@ def is_final(grad: Tensor) -> bool:
     return not (watched or is_legacy_batchedtensor(grad)) and _is_plain(grad)
 
 
-def gradients(
-    plan: Plan, transposed: bool, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]
-) -> tuple[Any, Any, Any]:
-    """Of an eager call's input, weight and bias."""
-    if not is_final(dy):
-        return ops.gradients(transposed, x, weight, dy, needs, ops.Geometry.of(plan.problem))
-    if not transposed:
-        return plan.backward(x, weight, dy, needs)
-    dw = plan.weight_grad(dy, x, False)[0] if needs[1] else None
-    dx = plan.forward(dy, weight, None) if needs[0] else None
-    return dx, dw, plan.channel_sums(dy) if needs[2] else None
+def backward_plan(plan: Plan, dy: Tensor) -> Plan:
+    """What runs an eager call's backward pass."""
+    return plan if is_final(dy) else ops.Differentiable(ops.Geometry.of(plan.problem))
 
 
 class QuaternionConvolution(torch.autograd.Function):
@@ -71,15 +84,17 @@ class QuaternionConvolution(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         (x, weight), (plan, transposed) = ctx.saved_tensors, ctx.call
-        return *gradients(plan, transposed, x, weight, dy, ctx.needs_input_grad[:3]), None, None
+        needs = ctx.needs_input_grad[:3]
+        return *ops.gradients(backward_plan(plan, dy), transposed, x, weight, dy, needs), None, None
 
 
-# Function.apply only adds support for functorch, which never comes this way.
-_apply = super(torch.autograd.Function, QuaternionConvolution).apply  # type: ignore[misc]
+_apply = plain_apply(QuaternionConvolution)
 
 
 def autocast_inputs(*tensors: Tensor | None) -> list[Any]:
     """Casts as autocast does for `conv2d`: floating point other than float64."""
+    if not torch._C._is_any_autocast_enabled():
+        return list(tensors)
     assert tensors[0] is not None
     device = tensors[0].device.type
     if device == "meta" or not torch.is_autocast_enabled(device):
@@ -145,9 +160,11 @@ def route(x: Tensor, weight: Tensor, bias: Tensor | None, options: tuple[Any, ..
     if _is_tracing():  # sizes are tensors here, so the checks cannot read them
         return _on_reference(x, weight, bias, named)
     problem = describe(x, weight, bias, named)
-    if _is_portable():
+    if is_portable():
         if not is_exporting() and (forced := backends.forced_backend()) not in (None, "", "torch"):
-            raise backends.refused(forced, "only stock operators have forward-mode derivatives")
+            raise backends.refused(
+                forced, "only stock operators have forward-mode derivatives and FLOP counts"
+            )
         return _on_reference(x, weight, bias, named)
     function = ops.InputGrad if named.transposed else ops.Forward
     return function.apply(x, weight, bias, ops.Geometry.of(problem))

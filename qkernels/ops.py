@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from . import backends
-from .backends.base import Gradients, channel_sums
+from .backends.base import Gradients, Plan
 from .problem import Problem
 from .products import PRODUCTS
 
@@ -83,7 +83,7 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:2])
-        ctx.geometry = inputs[3]
+        ctx.plan = Differentiable(inputs[3])
 
     @classmethod
     def vmap(  # type: ignore[override]
@@ -99,16 +99,34 @@ class _Pass(torch.autograd.Function):
         return result.unflatten(axis, (parts, count, -1)).movedim(axis + 1, 0).flatten(axis + 1, axis + 2), 0
 
 
+class Differentiable(Plan):
+    """The passes as functions that can themselves be differentiated, batched and traced."""
+
+    def __init__(self, geometry: Geometry) -> None:
+        self.geometry = geometry
+
+    def form(self, stage: str) -> str:
+        raise NotImplementedError("each operator chooses its own plan")
+
+    def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return Forward.apply(x, weight, bias, self.geometry)
+
+    def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return InputGrad.apply(dy, weight, bias, self.geometry)
+
+    def weight_grad(self, x: Tensor, dy: Tensor, with_bias: bool) -> tuple[Tensor, Tensor | None]:
+        return WeightGrad.apply(x, dy, None, self.geometry), self.channel_sums(dy) if with_bias else None
+
+
 def gradients(
-    transposed: bool, x: Tensor, weight: Tensor, dy: Tensor, needs: Sequence[bool], g: Geometry
+    plan: Plan, transposed: bool, x: Tensor, weight: Tensor, dy: Tensor, needs: tuple[bool, ...]
 ) -> Gradients:
-    """A layer's gradients, themselves differentiable."""
-    back, operands = (Forward, (dy, x)) if transposed else (InputGrad, (x, dy))
-    return (
-        back.apply(dy, weight, None, g) if needs[0] else None,
-        WeightGrad.apply(*operands, None, g) if needs[1] else None,
-        channel_sums(dy) if needs[2] else None,
-    )
+    """Of a layer's input, weight and bias. A transposed layer is its problem's input gradient."""
+    if not transposed:
+        return plan.backward(x, weight, dy, needs)
+    dw = plan.weight_grad(dy, x, False)[0] if needs[1] else None
+    dx = plan.forward(dy, weight, None) if needs[0] else None
+    return dx, dw, plan.channel_sums(dy) if needs[2] else None
 
 
 class Forward(_Pass):
@@ -121,7 +139,7 @@ class Forward(_Pass):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        return *gradients(False, x, weight, grad, ctx.needs_input_grad, ctx.geometry), None
+        return *gradients(ctx.plan, False, x, weight, grad, ctx.needs_input_grad[:3]), None
 
 
 class InputGrad(_Pass):
@@ -134,7 +152,7 @@ class InputGrad(_Pass):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         dy, weight = ctx.saved_tensors
-        return *gradients(True, dy, weight, grad, ctx.needs_input_grad, ctx.geometry), None
+        return *gradients(ctx.plan, True, dy, weight, grad, ctx.needs_input_grad[:3]), None
 
 
 class WeightGrad(_Pass):
@@ -147,5 +165,5 @@ class WeightGrad(_Pass):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (x, dy), needs = ctx.saved_tensors, ctx.needs_input_grad
-        dx = InputGrad.apply(dy, grad, None, ctx.geometry) if needs[0] else None
-        return dx, Forward.apply(x, grad, None, ctx.geometry) if needs[1] else None, None, None
+        dx = ctx.plan.input_grad(dy, grad, None) if needs[0] else None
+        return dx, ctx.plan.forward(x, grad, None) if needs[1] else None, None, None

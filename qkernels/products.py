@@ -31,6 +31,9 @@ class Product:
     weight_mix: Matrix  # (rank, parts)
     output_mix: Matrix  # (parts, rank)
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # plans are looked up in every call, and the matrices are slow to hash
+
     @property
     def parts(self) -> int:
         return len(self.output_mix)

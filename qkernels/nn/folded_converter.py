@@ -5,45 +5,33 @@ volume directly, with an axis as its channels. The zero real part, and the image
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from .. import backends
 from ..arguments import Options, is_channels_last
 from ..backends.base import Plan
 from ..backends.blocks import Block
-from ..chains import Origin
-from ..dispatch import autocast_inputs, cached_plan, convolve, gradients, is_eager
+from ..chains import Operands, Origin, Step
+from ..dispatch import autocast_inputs, backward_plan, cached_plan, convolve, is_eager
 from ..products import SEPARABLE
 from .converter import QConverter
 from .stages import Stage
 
 
-class _Mix(NamedTuple):
-    """A depthwise 1×1 layer whose weights are ones."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-    @property
-    def options(self) -> Options:
-        return Options(2, SEPARABLE.name, groups=len(self.weight) // 4)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return convolve(x, self.weight, self.bias, tuple(self.options))
-
-
 def _can_fold(converter: QConverter, stage: Stage, volumes: Tensor) -> bool:
-    size, o, weight = converter.size, stage.options, stage.conv.weight
+    size, o, weight = converter.size, Options(*stage.step.options), stage.operands.weight
     fits = volumes.shape[1:] == (1, size, size, size) and weight.shape[1] == size
     alike = (
         converter.weight.dtype == weight.dtype and converter.weight.device == weight.device == volumes.device
     )
     castable = volumes.dtype == weight.dtype or torch.is_autocast_enabled(volumes.device.type)
     separable = (o.dims, o.product, o.groups) == (2, SEPARABLE.name, 1)
-    return fits and alike and castable and separable and is_eager(weight, converter.weight, converter.bias)
+    plain = is_dynamo_compiling() or is_eager(volumes, weight, converter.weight, converter.bias)
+    return fits and alike and castable and separable and plain
 
 
 def folded_filters(converter: QConverter, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,8 +65,9 @@ class _AlongAxes(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (cube, filters), needs = ctx.saved_tensors, (*ctx.needs_input_grad[1:3], False)
-        found = [
-            gradients(ctx.plan, False, cube.movedim(axis + 1, 1), filters[axis], part, needs)
+        plan = backward_plan(ctx.plan, grad)
+        found: list[Any] = [
+            plan.backward(cube.movedim(axis + 1, 1), filters[axis], part, needs)
             for axis, part in enumerate(grad.chunk(4, 1)[1:])
         ]
         return (
@@ -89,25 +78,44 @@ class _AlongAxes(torch.autograd.Function):
         )
 
 
-def fold(converter: QConverter, stage: Stage, volumes: Tensor) -> tuple[Tensor, Stage] | None:
-    """The real convolutions' results, and a stage that only mixes them. None if it cannot be fused."""
-    if not _can_fold(converter, stage, volumes):
-        return None
-    weight, size = stage.conv.weight, converter.size
-    real = tuple(stage.options._replace(product="real"))
-    with torch.autocast(volumes.device.type, enabled=False):
-        filters, of_biases = folded_filters(converter, weight)
-        offsets = convolve(weight.new_ones(1, 1, size, size), of_biases, None, real)
-    cube, filters, offsets = autocast_inputs(volumes.squeeze(1).contiguous(), filters, offsets)
-    plan = cached_plan(cube, filters[0], None, real)
+def _along_axes(
+    cube: Tensor, filters: Tensor, offsets: Tensor, options: tuple[Any, ...]
+) -> tuple[Tensor, Origin | None] | None:
+    """None if the back end would not fuse the mix that follows."""
+    if is_dynamo_compiling():
+        parts = [
+            convolve(cube.movedim(axis + 1, 1), filters[axis], None, options) + offset
+            for axis, offset in enumerate(offsets.chunk(3, 1))
+        ]
+        return torch.cat([torch.zeros_like(parts[0]), *parts], 1), None
+    plan = cached_plan(cube, filters[0], None, options)
     assert plan is not None
     bare = Block(plan.problem, 1.0, 0.0, (1, 1), False, False)
     if backends.choose_block_plan(bare, backends.forced_backend()) is None:
         return None
     origin = Origin(partial(_AlongAxes.apply, plan), (cube, filters, offsets))
-    results = origin.function(*origin.tensors)
-    mix = _Mix(results.new_ones(len(weight), 1, 1, 1), stage.conv.bias)
-    modules, last = (mix, *stage.modules[1:]), is_channels_last(weight)
-    return results, stage._replace(
-        modules=modules, conv=mix, options=mix.options, channels_last=last, origin=origin
+    return origin.function(*origin.tensors), origin
+
+
+def fold(converter: QConverter, stage: Stage, volumes: Tensor) -> tuple[Tensor, Stage] | None:
+    """The real convolutions' results, and a stage that only mixes them. None if it cannot be fused."""
+    if not _can_fold(converter, stage, volumes):
+        return None
+    (weight, bias), size = stage.operands[:2], converter.size
+    real = (2, "real", *stage.step.options[2:])
+    with torch.autocast(volumes.device.type, enabled=False):
+        filters, of_biases = folded_filters(converter, weight)
+        offsets = convolve(weight.new_ones(1, 1, size, size), of_biases, None, real)
+    cube, filters, offsets = autocast_inputs(volumes.squeeze(1).contiguous(), filters, offsets)
+    found = _along_axes(cube, filters, offsets, real)
+    if found is None:
+        return None
+    results, origin = found
+    # The mix is a depthwise 1×1 layer whose weights are ones.
+    ones, options = (
+        results.new_ones(len(weight), 1, 1, 1),
+        (2, SEPARABLE.name, 1, 0, 1, len(weight) // 4, False, 0),
     )
+    mix = partial(convolve, weight=ones, bias=bias, options=options)
+    step = Step(options, *stage.step[1:-1], channels_last=is_channels_last(weight))
+    return results, Stage((mix, *stage.modules[1:]), step, Operands(ones, bias, *stage.operands[2:]), origin)

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
-from .. import backends, chains
-from ..backends.blocks import Norm
-from ..dispatch import autocast_inputs, is_eager
-from .chain_layout import blocks_for, norm_tensors, uses_batch
+from .. import chains
+from ..dispatch import is_eager
 from .converter import QConverter
 from .folded_converter import fold
 from .stages import Stage, is_unwatched, take_stages
@@ -28,7 +27,7 @@ class FusedBlock(nn.Sequential):
     5. `nn.AvgPool1d/2d/3d` of 2 or 4, or an adaptive average to one pixel.
 
     Consecutive runs, also in nested blocks, store only their activations. Any other module, and any with a
-    hook, runs as usual.
+    hook, runs as usual. Under `torch.compile` they stay fused, unless the image's size is symbolic.
 
     >>> from qkernels import QBatchNorm2d, QConv2d
     >>> block = FusedBlock(QConv2d(8, 16, 3, padding=1), nn.ReLU(), QBatchNorm2d(16), nn.AvgPool2d(2))
@@ -42,7 +41,7 @@ class FusedBlock(nn.Sequential):
 
 def run_fused(modules: Iterable[nn.Module], x: Any) -> Any:
     """Applies the modules in turn."""
-    if not is_eager(x):
+    if not (is_dynamo_compiling() or is_eager(x)):
         return _run_separately(modules, x)
     waiting: deque[Any] = deque(_flattened(modules))
     while waiting:
@@ -73,57 +72,29 @@ def _flattened(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
 
 
 def _is_fusable(x: Any) -> bool:
-    dense = isinstance(x, Tensor) and is_eager(x) and x.layout == torch.strided and not x.is_nested
-    return dense and x.device.type in ("cpu", "cuda") and x.numel() > 0
+    dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+    return dense and (x.is_cpu or x.is_cuda) and x.dim() > 2 and x.numel() > 0
 
 
-def _is_trained(stage: Stage) -> bool:
-    tensors = (stage.conv.weight, stage.conv.bias, *norm_tensors(stage.norm))
-    return any(t is not None and t.requires_grad for t in tensors)
+def _frozen(stages: list[Stage]) -> int:
+    """The number of stages before the first that is trained, or 0 if none is."""
+    for n, stage in enumerate(stages):
+        if any([t is not None and t.requires_grad for t in stage.operands[:4]]):
+            return n
+    return 0
 
 
 def _run_stages(x: Any, stages: list[Stage]) -> Any:
+    """What cannot be fused runs as separate modules, which also say what is wrong with a bad call."""
     if _is_fusable(x):
         # Frozen stages at the start are a chain of their own, which stores nothing.
-        if torch.is_grad_enabled() and not x.requires_grad:
-            frozen = next((n for n, stage in enumerate(stages) if _is_trained(stage)), 0)
-            if frozen:
-                return _run_stages(_run_stages(x, stages[:frozen]), stages[frozen:])
-        if (y := _run_chain(x, stages)) is not None:
+        if torch.is_grad_enabled() and not x.requires_grad and (frozen := _frozen(stages)):
+            return _run_stages(_run_stages(x, stages[:frozen]), stages[frozen:])
+        y = chains.run(x, [s.step for s in stages], [s.operands for s in stages], stages[0].origin)
+        if y is not None:
             return y
     if len(stages) == 1:
         return _run_separately(stages[0].modules, x)
     for stage in stages:
         x = _run_stages(x, [stage])
     return x
-
-
-def _run_chain(x: Tensor, stages: list[Stage]) -> Tensor | None:
-    """None if a stage needs its separate modules. They also say what is wrong with a bad call."""
-    x, *cast = autocast_inputs(x, *(t for s in stages for t in (s.conv.weight, s.conv.bias)))
-    parameters = [
-        chains.Parameters(weight, bias, *((s.norm.weight, s.norm.bias) if s.norm else (None, None)))
-        for s, weight, bias in zip(stages, cast[::2], cast[1::2], strict=True)
-    ]
-    if not all(is_eager(x, *p[:2]) and is_eager(x, *p[2:]) for p in parameters):
-        return None
-    blocks, forced = blocks_for(x, stages, parameters), backends.forced_backend()
-    plans = [backends.choose_block_plan(block, forced) for block in blocks or ()]
-    if not plans or None in plans:
-        return None
-    links = [
-        chains.Link(plan, s.norm and _start(s.norm)) for plan, s in zip(plans, stages, strict=True) if plan
-    ]
-    return chains.run(x, links, parameters, stages[0].origin)
-
-
-def _start(norm: Any) -> Norm:
-    """Counts the batch, as the stock norm's `forward` does."""
-    momentum = None
-    if norm.training and norm.track_running_stats:
-        momentum, count = norm.momentum, norm.num_batches_tracked
-        if count is not None:
-            count.add_(1)
-            momentum = 1 / float(count) if momentum is None else momentum
-    momentum = None if norm.running_mean is None else momentum
-    return Norm(norm.eps, uses_batch(norm), momentum, norm.running_mean, norm.running_var)

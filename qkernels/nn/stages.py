@@ -1,18 +1,17 @@
 """Recognises, in a list of modules, the runs that a fused block can stand for."""
 
 from collections import deque
-from math import gcd
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.nn.modules import module as every_module
 
-from ..arguments import Options
 from ..backends.blocks import POOL_WINDOWS
-from ..chains import Origin
+from ..chains import Operands, Origin, Step
 from ..problem import Sizes
 from .batchnorm import QBatchNorm1d, QBatchNorm2d, QBatchNorm3d
 from .conv import QConv1d, QConv2d, QConv3d
+from .weighted import WeightedLayer
 
 # Exact types, by spatial axes: a subclass may compute something else.
 _CONVOLUTIONS = {QConv1d: 1, QConv2d: 2, QConv3d: 3, nn.Conv1d: 1, nn.Conv2d: 2, nn.Conv3d: 3}
@@ -29,20 +28,9 @@ class Stage(NamedTuple):
     """Convolution, activation, norm, dropout and pooling. All but the first may be missing."""
 
     modules: tuple[Any, ...]  # the same, one call after another
-    conv: Any  # has `weight` and `bias`
-    options: Options
-    slope: float = 1.0
-    norm: Any = None
-    dropout: float = 0.0
-    pool: Sizes | None = None
-    before_mean: bool = False  # a global average comes next, so any pooling that leaves nothing out is free
-    channels_last: bool = False  # although neither the input nor the weight is
+    step: Step
+    operands: Operands
     origin: Origin | None = None  # of the input
-
-    def window(self, size: Sizes) -> Sizes:
-        if self.pool is None and self.before_mean:
-            return tuple(gcd(n, POOL_WINDOWS[-1]) for n in size)
-        return self.pool or (1,) * len(size)
 
 
 def is_unwatched(module: nn.Module) -> bool:
@@ -75,31 +63,45 @@ def _is_mean(module: Any, dims: int) -> bool:
 
 def take_stages(modules: deque[Any]) -> list[Stage]:
     """Removes from the front as many stages as there are, each as long as it can be."""
-    return list(iter(lambda: _take_stage(modules), None))
+    stages = []
+    while len(modules) > 0 and (stage := _take_stage(modules)) is not None:
+        stages.append(stage)
+    return stages
+
+
+def _is_next(modules: deque[Any], *kinds: type) -> bool:
+    while modules and type(modules[0]) is nn.Identity and is_unwatched(modules[0]):
+        modules.popleft()
+    return len(modules) > 0 and type(modules[0]) in kinds and is_unwatched(modules[0])
+
+
+def _norm_operands(norm: Any) -> tuple[Any, ...]:
+    tracking = (norm.num_batches_tracked, norm.momentum) if norm.training and norm.track_running_stats else ()
+    return norm.weight, norm.bias, norm.running_mean, norm.running_var, *tracking
 
 
 def _take_stage(modules: deque[Any]) -> Stage | None:
-    def is_next(*kinds: type) -> bool:
-        while modules and type(modules[0]) is nn.Identity and is_unwatched(modules[0]):
-            modules.popleft()
-        return bool(modules) and type(modules[0]) in kinds and is_unwatched(modules[0])
-
-    if not is_next(*_CONVOLUTIONS) or modules[0].padding_mode != "zeros":
+    if not _is_next(modules, *_CONVOLUTIONS) or modules[0].padding_mode != "zeros":
         return None
     before, conv = list(modules), modules.popleft()
-    dims, slope, norm, dropout, pool = _CONVOLUTIONS[type(conv)], 1.0, None, 0.0, None
-    product = getattr(conv, "product", "real")
-    if is_next(nn.ReLU, nn.LeakyReLU) and getattr(modules[0], "negative_slope", 0) >= 0:
-        slope = float(getattr(modules.popleft(), "negative_slope", 0))
-    if is_next(*_NORMS[dims]) and getattr(modules[0], "mode", "component") == "component":
-        norm = modules.popleft()
-    if is_next(nn.Dropout) and 0 <= modules[0].p < 1:
-        layer = modules.popleft()
-        dropout = layer.p * layer.training
-    if is_next(_POOLS[dims]) and (pool := _pool_window(modules[0], dims)):
+    dims, slope, eps, from_batch, dropout, pool = _CONVOLUTIONS[type(conv)], 1.0, None, False, 0.0, None
+    operands = Operands(conv.weight, conv.bias)
+    if _is_next(modules, nn.ReLU):
+        slope = 0.0
         modules.popleft()
-    before_mean = bool(modules) and _is_mean(modules[0], dims) and is_unwatched(modules[0])
-    options = Options(dims, product, conv.stride, conv.padding, conv.dilation, conv.groups)
-    return Stage(
-        tuple(before[: len(before) - len(modules)]), conv, options, slope, norm, dropout, pool, before_mean
-    )
+    elif _is_next(modules, nn.LeakyReLU) and modules[0].negative_slope >= 0:
+        slope = float(modules.popleft().negative_slope)
+    if _is_next(modules, *_NORMS[dims]) and vars(modules[0]).get("mode", "component") == "component":
+        norm = modules.popleft()
+        operands = Operands(operands.weight, operands.bias, *_norm_operands(norm))
+        eps, from_batch = norm.eps, norm.training or operands.running_mean is None
+    if _is_next(modules, nn.Dropout) and 0 <= modules[0].p < 1:
+        layer = modules.popleft()
+        dropout = layer.p if layer.training else 0.0
+    if _is_next(modules, _POOLS[dims]) and (pool := _pool_window(modules[0], dims)):
+        modules.popleft()
+    before_mean = len(modules) > 0 and _is_mean(modules[0], dims) and is_unwatched(modules[0])
+    product = conv.product if isinstance(conv, WeightedLayer) else "real"
+    options = (dims, product, conv.stride, conv.padding, conv.dilation, conv.groups, False, 0)
+    step = Step(options, slope, eps, from_batch, dropout, pool, before_mean)
+    return Stage(tuple(before[: len(before) - len(modules)]), step, operands)

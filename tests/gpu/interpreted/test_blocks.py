@@ -138,3 +138,13 @@ def test_qcnn():
 
 def test_autoencoder():
     blocks.autoencoder(2, (1, 1, 4, 4, 4), "cpu")
+
+
+@pytest.mark.parametrize("name", ["block", "thin"])
+def test_compiled(name):
+    fused, x = build(blocks.SHORT[name])
+    exact = outcome(separate(fused), x.double())
+    fused.compile(fullgraph=True, backend="aot_eager")
+    with qkernels.use_backend("triton"), qkernels.record() as passes:
+        assert_same(outcome(fused, x), exact)
+    assert all(p.form.endswith("fused") for p in passes)
