@@ -12,7 +12,9 @@ import torch.distributed as dist
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.func import functional_call, grad, vmap
+from torch.nn.utils import fuse_conv_bn_eval, fuse_linear_bn_eval, parametrizations
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import qkernels
 
@@ -301,3 +303,30 @@ def test_tracers(device):
     with on_kernels(device):
         actual = step(torch.fx.symbolic_trace(model), x)
     assert_matches(actual, exactly(step, model, x))
+
+
+@pytest.mark.parametrize("product", ["separable", "hamilton"])
+def test_folding_a_norm_into_the_filters_is_refused(product):
+    conv, linear = qkernels.QConv2d(8, 8, 3, product=product), qkernels.QLinear(8, 8, product=product)
+    for fuse, layer in ((fuse_conv_bn_eval, conv), (fuse_linear_bn_eval, linear)):
+        with pytest.raises(TypeError, match="cannot be folded"):
+            fuse(layer.eval(), nn.BatchNorm1d(8).eval())
+        layer.weight = nn.Parameter(2 * layer.weight.detach())  # other code may still replace it
+
+
+@pytest.mark.parametrize(("product", "convolutions"), [("separable", 4), ("hamilton", 16)])
+def test_flops_are_counted(product, convolutions):
+    model = qkernels.FusedBlock(qkernels.QConv2d(8, 12, 3, product=product), nn.ReLU())
+    with FlopCounterMode(display=False) as counter:
+        model(torch.randn(1, 8, 7, 7)).sum().backward()
+    passes, multiplications = 2, 2 * 3 * 3**2 * 5**2
+    assert counter.get_total_flops() == passes * convolutions * 2 * multiplications
+
+
+@pytest.mark.parametrize("product", ["separable", "hamilton"])
+def test_weight_norm_keeps_the_layer_and_spectral_norm_bounds_its_gain_by_two(product):
+    torch.manual_seed(0)
+    layer, basis = qkernels.QLinear(16, 24, bias=False, product=product), torch.eye(16)
+    torch.testing.assert_close(parametrizations.weight_norm(copy.deepcopy(layer))(basis), layer(basis))
+    matrix = parametrizations.spectral_norm(layer, n_power_iterations=100)(basis)
+    assert 1 <= torch.linalg.matrix_norm(matrix, 2) <= 2

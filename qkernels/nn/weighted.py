@@ -1,9 +1,11 @@
 """What the convolution and linear layers share: a quaternion weight, a bias and a product."""
 
 import math
+import traceback
 
 import torch
 from torch import nn
+from torch.nn.utils import fusion
 from torch.types import Device
 
 from ..arguments import check_product
@@ -31,6 +33,19 @@ class WeightedLayer(nn.Module):
             "bias", nn.Parameter(torch.empty(outputs, device=device, dtype=dtype)) if bias else None
         )
         self.reset_parameters()
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        # PyTorch's folding takes any module with a weight, and only the call stack tells it from other code.
+        replaces_weight = name == "weight" and name in self._parameters
+        if replaces_weight and any(
+            frame.f_globals is vars(fusion) for frame, _ in traceback.walk_stack(None)
+        ):
+            raise TypeError(
+                f"a batch norm cannot be folded into a {type(self).__name__}: each of its filters feeds four "
+                "output channels, which the norm scales differently. Keep both layers; qkernels.FusedBlock "
+                "runs a convolution and its norm together"
+            )
+        super().register_parameter(name, param)
 
     def reset_parameters(self) -> None:
         """Draws from the stock layer's distribution, which gives the stock layer's output scale."""
