@@ -107,7 +107,7 @@ def _report(model: nn.Module, names: dict[nn.Module, str], obstacles: dict[nn.Mo
     lines = [f"qkernels.convert swapped {swapped} of {len(names)} convolution and linear layers."]
     if swapped:
         lines[0] += " They start from new weights: train the model that it returned."
-        lines[0] += " If other code reads a swapped layer's weight, name that layer in skip=."
+        lines[0] += " If code outside the model reads a swapped layer's weight, name that layer in skip=."
     lines += [f"Left {', '.join(layers)}: {reason}." for reason, layers in left.items()]
     movers = sorted({type(module).__name__ for module in model.modules() if may_move_channels(module)})
     if swapped and movers:

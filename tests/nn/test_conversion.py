@@ -1,6 +1,7 @@
 """`qkernels.convert`."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -138,6 +139,50 @@ def test_any_parent_that_reads_a_weight_is_noticed():
     model, report = converted(Reader())
     assert type(model.called) is QLinear
     assert "Left read, listed.0: Reader reads the weight" in report
+    assert model(torch.randn(2, 8)).shape == (2, 8)
+
+
+def _project(layer, x):
+    return x @ layer.weight
+
+
+def _decode(layer, x):
+    return _project(layer, x)
+
+
+def _tied(model, x):
+    return x @ model.read.weight
+
+
+class _Tools:
+    @staticmethod
+    def project(layer, x):
+        return _project(layer, x)
+
+
+class _Head(nn.Module):
+    def forward(self, layer, x):
+        return x @ layer.weight
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: _decode(self.read, self.called(x)),
+        lambda self, x: _tied(self, self.called(x)),
+        lambda self, x: _Tools.project(self.read, self.called(x)),
+        lambda self, x: self.stored(self.read, self.called(x)),
+        lambda self, x: self.head(self.read, self.called(x)),
+        (lambda inner: lambda self, x: inner(self.read, self.called(x)))(_project),
+    ],
+    ids=["function", "given-the-model", "class", "attribute", "another-module", "closure"],
+)
+def test_a_read_outside_the_modules_methods_is_noticed(forward):
+    original = type("Model", (nn.Module,), {"forward": forward})()
+    original.called, original.read = nn.Linear(8, 8), nn.Linear(8, 8)
+    original.stored, original.head = partial(_project), _Head()
+    model, _ = converted(original)
+    assert (type(model.called), type(model.read)) == (QLinear, nn.Linear)
     assert model(torch.randn(2, 8)).shape == (2, 8)
 
 
