@@ -151,15 +151,26 @@ def is_channels_last(tensor: Tensor) -> bool:
     return all(0 < tensor.stride(1) < step for size, step in axes if size > 1)
 
 
-def _extents(size: Sizes, spans: Sizes, window: Window, transposed: bool) -> tuple[Sizes, Sizes]:
-    """The padding before each axis, and the output's size."""
-    if window.padding == "same":
-        return tuple((span - 1) // 2 for span in spans), size
-    before = (0,) * len(size) if isinstance(window.padding, str) else window.padding
-    axes = zip(size, before, spans, window.stride, window.output_padding, strict=True)
+def spans_of(kernel: Sizes, dilation: Sizes) -> Sizes:
+    """The pixels that a dilated kernel reaches across."""
+    return tuple(gap * (taps - 1) + 1 for gap, taps in zip(dilation, kernel, strict=True))
+
+
+def margins_of(padding: Sizes | str, kernel: Sizes, dilation: Sizes) -> list[tuple[int, int]]:
+    """The padding before and after each axis. "same" puts an odd pixel at the far end."""
+    if padding == "same":
+        return [((span - 1) // 2, span // 2) for span in spans_of(kernel, dilation)]
+    return [(0, 0)] * len(kernel) if isinstance(padding, str) else [(pad, pad) for pad in padding]
+
+
+def output_size_of(size: Sizes, kernel: Sizes, window: Window, transposed: bool) -> Sizes:
+    pads = [before + after for before, after in margins_of(window.padding, kernel, window.dilation)]
+    axes = zip(
+        size, pads, spans_of(kernel, window.dilation), window.stride, window.output_padding, strict=True
+    )
     if transposed:
-        return before, tuple((n - 1) * step - 2 * pad + span + extra for n, pad, span, step, extra in axes)
-    return before, tuple((n + 2 * pad - span) // step + 1 for n, pad, span, step, _ in axes)
+        return tuple((n - 1) * step - pad + span + extra for n, pad, span, step, extra in axes)
+    return tuple((n + pad - span) // step + 1 for n, pad, span, step, _ in axes)
 
 
 def describe(input: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Problem:
@@ -170,12 +181,13 @@ def describe(input: Tensor, weight: Tensor, bias: Tensor | None, options: Option
     if any(n == 0 for n in size):
         raise ValueError(f"input has shape {tuple(input.shape)}, but only its batch axis may be empty")
     stride, _, dilation, _ = window = check_window(options)
-    spans = tuple(gap * (taps - 1) + 1 for gap, taps in zip(dilation, kernel, strict=True))
-    padding, result = _extents(size, spans, window, options.transposed)
+    padding = tuple(before for before, _ in margins_of(window.padding, kernel, dilation))
+    result = output_size_of(size, kernel, window, options.transposed)
     if any(n < 1 for n in result):
         raise ValueError(
-            f"an input of size {size} with padding={padding} and a kernel that spans {spans} leaves no "
-            "output: use a larger input, or change the padding or the kernel"
+            f"an input of size {size} with padding={padding} and a kernel that spans "
+            f"{spans_of(kernel, dilation)} leaves no output: use a larger input, or change the padding or "
+            "the kernel"
         )
 
     product, shapes = PRODUCTS[options.product], (tuple(input.shape), (input.shape[0], channels, *result))

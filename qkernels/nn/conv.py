@@ -7,7 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.types import Device
 
-from ..arguments import Ints, Options, check_channels, check_window, is_channels_last, per_axis
+from ..arguments import (
+    Ints,
+    Options,
+    check_channels,
+    check_window,
+    is_channels_last,
+    margins_of,
+    output_size_of,
+    per_axis,
+)
 from ..dispatch import convolve
 from .weighted import WeightedLayer
 
@@ -56,9 +65,6 @@ class _QConvBase(WeightedLayer):
         self.stride, self.padding, self.dilation, self.output_padding = window
         self.groups, self.transposed, self.padding_mode = groups, options.transposed, padding_mode
 
-    def _spans(self) -> list[int]:
-        return [gap * (taps - 1) + 1 for gap, taps in zip(self.dilation, self.kernel_size, strict=True)]
-
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self.dims, (1,) * self.dims
         usual = {"padding": zeros, "dilation": ones, "output_padding": zeros, "groups": 1}
@@ -89,17 +95,13 @@ class _QConv(_QConvBase):
         options = Options(self.dims, product, stride, padding, dilation, groups)
         super().__init__(in_channels, out_channels, kernel_size, options, bias, padding_mode, device, dtype)
 
-    def _margins(self) -> list[int]:
-        """The padding as `F.pad` takes it: both ends of each axis, last axis first."""
-        if self.padding == "same":
-            return [n for span in reversed(self._spans()) for n in ((span - 1) // 2, span // 2)]
-        padding = per_axis("padding", 0 if isinstance(self.padding, str) else self.padding, self.dims, 0)
-        return [n for pad in reversed(padding) for n in (pad, pad)]
-
     def forward(self, input: Tensor) -> Tensor:
         padding: Ints | str = self.padding
         if self.padding_mode != "zeros":
-            input, padding = _padded(input, self._margins(), self.padding_mode), 0
+            if not isinstance(padding, str | tuple):
+                padding = per_axis("padding", padding, self.dims, 0)
+            margins = margins_of(padding, self.kernel_size, self.dilation)
+            input, padding = _padded(input, [n for ends in margins[::-1] for n in ends], self.padding_mode), 0
         options = (self.dims, self.product, self.stride, padding, self.dilation, self.groups, False, 0)
         return convolve(input, self.weight, self.bias, options)
 
@@ -132,10 +134,9 @@ class _QConvTranspose(_QConvBase):
                 "input's shape has"
             )
         wanted = tuple(output_size[-self.dims :])
-        padding = per_axis("padding", self.padding, self.dims, 0)  # type: ignore[arg-type]
-        axes = zip(input.shape[-self.dims :], self.stride, padding, self._spans(), strict=True)
-        least = tuple((n - 1) * step - 2 * pad + span for n, step, pad, span in axes)
-        most = tuple(n + step - 1 for n, step in zip(least, self.stride, strict=True))
+        window = check_window(Options(self.dims, self.product, self.stride, self.padding, self.dilation))
+        least = output_size_of(input.shape[-self.dims :], self.kernel_size, window, transposed=True)
+        most = tuple(n + step - 1 for n, step in zip(least, window.stride, strict=True))
         if not all(low <= n <= high for low, n, high in zip(least, wanted, most, strict=True)):
             raise ValueError(
                 f"output_size={wanted} is out of reach from an input of shape {tuple(input.shape)}: "
