@@ -4,24 +4,21 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.types import Device
 
 from ..arguments import check_channels
-from .moments import (
-    as_matrices,
-    centred,
-    channel_moments,
-    from_matrices,
-    full_precision,
-    matmul,
-    whitening_matrices,
-)
+from . import shared_variance
 from .parts import widened
+from .whitening import whiten
 
 _MODES = ("component", "variance", "whiten")
+
+
+def _like(model: Tensor, tensor: Any) -> Any:
+    """In the same dtype. Even a `to` that changes nothing takes a microsecond."""
+    return tensor if tensor is None or tensor.dtype == model.dtype else tensor.to(model.dtype)
 
 
 class _QBatchNorm(_BatchNorm):
@@ -58,6 +55,9 @@ class _QBatchNorm(_BatchNorm):
         self.reset_parameters()
 
     def __getattr__(self, name: str) -> Any:
+        for kind in ("_buffers", "_parameters"):  # a second call for each tensor would slow a small norm
+            if name in (tensors := self.__dict__.get(kind, ())):
+                return tensors[name]
         if name == "running_var" and self.mode != "component":
             raise AttributeError(
                 f"mode={self.mode!r} keeps running_cov, not running_var, so it cannot become a SyncBatchNorm "
@@ -98,67 +98,37 @@ class _QBatchNorm(_BatchNorm):
                 f"input is {input.dtype} of shape {tuple(input.shape)}, but this norm takes floating point "
                 f"with num_features={self.num_features} channels on axis 1"
             )
-        count = input.shape[0] * math.prod(input.shape[2:])
-        from_batch = self.training or self.running_mean is None
+        count, mean = input.shape[0] * math.prod(input.shape[2:]), self.running_mean
+        from_batch = self.training or mean is None
         if from_batch and count == 1:
             raise ValueError(
                 f"input has shape {tuple(input.shape)}, but batch statistics need more than 1 value per "
                 "channel: use a larger batch, or eval() with running statistics"
             )
-        x = widened(input)
         if from_batch and count == 0:
             return input + sum(parameter.sum() for parameter in self.parameters())  # zero gradients
-        normalise = self._whiten if self.mode == "whiten" else self._share_variance
-        with full_precision(x):
-            return normalise(x, count if from_batch else None).to(input.dtype)
-
-    @torch.no_grad()
-    def _track(self, mean: Tensor, covariance: Tensor, count: int) -> None:
-        if not (self.training and self.track_running_stats):
-            return
-        assert self.running_mean is not None and self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(1)
-        share = 1 / self.num_batches_tracked.to(mean.dtype) if self.momentum is None else self.momentum
-        for running, seen in (
-            (self.running_mean, mean),
-            (self.running_cov, covariance * count / (count - 1)),
-        ):
-            running.copy_(running + (seen - running) * share)
-
-    def _share_variance(self, x: Tensor, count: int | None) -> Tensor:
-        """With the statistics of `count` values per channel, or with the running ones."""
-        weight, bias = (None if t is None else t.to(x.dtype) for t in (self.weight, self.bias))
-        if count is None:
-            assert self.running_mean is not None
-            mean, variance = self.running_mean.to(x.dtype), self.running_cov.to(x.dtype).repeat(4)
-            return F.batch_norm(x, mean, variance, weight, bias, eps=self.eps)
-        mean, own = channel_moments(x)
-        shared = own.view(4, -1).mean(0)
-        self._track(mean, shared, count)
-        # The stock kernel divides by each part's own deviation, and this gain trades that for the shared one.
-        gain = ((own + self.eps) / (shared.repeat(4) + self.eps)).sqrt()
-        return F.batch_norm(
-            x, None, None, gain if weight is None else gain * weight, bias, True, eps=self.eps
-        )
-
-    def _gains(self) -> Tensor:
-        """Symmetric `(C, 4, 4)`: `weight` on the diagonal, and `coupling` (ri, rj, rk, ij, ik, jk) off it."""
-        (r, i, j, k), (ri, rj, rk, ij, ik, jk) = self.weight.chunk(4), self.coupling.unbind(1)
-        return torch.stack([r, ri, rj, rk, ri, i, ij, ik, rj, ij, j, jk, rk, ik, jk, k], 1).view(-1, 4, 4)
-
-    def _whiten(self, x: Tensor, count: int | None) -> Tensor:
-        if count is None:
-            assert self.running_mean is not None
-            z = as_matrices(x).sub_(self.running_mean.view(4, -1).T.unsqueeze(2))
-            covariance = self.running_cov
+        x = widened(input)
+        weight, bias = _like(x, self.weight), _like(x, self.bias)
+        if self.mode == "whiten":
+            statistics = None if mean is None or from_batch else (mean, self.running_cov)
+            y, *seen = whiten(x, statistics, weight, _like(x, self.coupling), bias, self.eps)
+        elif from_batch:
+            y, *seen = shared_variance.by_batch(x, weight, bias, self.eps)
         else:
-            z, mean, covariance = centred(x)
-            self._track(mean.T.flatten(), covariance, count)
-        matrices = whitening_matrices(covariance, self.eps).to(x.dtype)
-        if not self.affine:
-            return from_matrices(matmul(matrices, z), x)
-        y = matmul(matmul(self._gains().to(x.dtype), matrices), z)
-        return from_matrices(y if self.bias is None else y.add_(self.bias.view(4, -1).T.unsqueeze(2)), x)
+            y = shared_variance.by_statistics(
+                x, _like(x, mean), _like(x, self.running_cov), weight, bias, self.eps
+            )
+        if self.training and self.track_running_stats:
+            self._track(seen[0], seen[1].detach() * (count / (count - 1)))
+        return _like(input, y)
+
+    def _track(self, mean: Tensor, covariance: Tensor) -> None:
+        batches: Any = self.num_batches_tracked
+        batches.add_(1)
+        share = 1 / batches.to(mean.dtype) if self.momentum is None else self.momentum
+        pairs: Any = (self.running_mean, mean), (self.running_cov, covariance)
+        for running, seen in pairs:
+            running.copy_(_like(seen, running).lerp(seen, share))
 
 
 class QBatchNorm1d(_QBatchNorm, nn.BatchNorm1d):

@@ -1,5 +1,6 @@
 """The Q-CNN's first layer, which turns a volume into a quaternion image."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,39 +16,43 @@ def _view(volume: Tensor, axis: int) -> Tensor:
     return volume.movedim(axis + 1, 1).flatten(2)
 
 
-def _project(volume: Tensor, weight: Tensor, bias: Tensor, axis: int, out: Tensor | None = None) -> Tensor:
-    matrices = weight[axis].expand(volume.shape[0], -1, -1)
-    return torch.baddbmm(bias[axis, :, None], matrices, _view(volume, axis), out=out)
+def _projections(volume: Tensor, weight: Tensor, bias: Tensor, outs: Sequence[Tensor | None]) -> list[Tensor]:
+    matrices = weight.unsqueeze(1).expand(-1, volume.shape[0], -1, -1).unbind()
+    axes = enumerate(zip(bias.unsqueeze(2).unbind(), matrices, outs, strict=True))
+    return [torch.baddbmm(offsets, maps, _view(volume, axis), out=out) for axis, (offsets, maps, out) in axes]
 
 
-class _Projections(torch.autograd.Function):
-    """Writes each projection into its place, where `torch.stack` would allocate and copy them all again."""
+def _image(volume: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """Writes each projection into its place, where `torch.cat` would allocate and copy them all again."""
+    batch, size = volume.shape[:2]
+    output = volume.new_empty(batch, 4 * size, size, size)
+    real, *imaginary = output.flatten(2).chunk(4, 1)
+    real.zero_()
+    _projections(volume, weight, bias, imaginary)
+    return output
 
+
+class _Image(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, volume: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(volume, weight)
-        batch, size = volume.shape[:2]
-        output = volume.new_empty(batch, 4 * size, size, size)
-        real, *imaginary = output.flatten(2).chunk(4, 1)
-        real.zero_()
-        for axis, part in enumerate(imaginary):
-            _project(volume, weight, bias, axis, part)
-        return output
+        return _image(volume, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         (volume, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        parts = grad.reshape(*grad.shape[:2], grad.shape[2] ** 2).chunk(4, 1)[1:]
+        batch, size = volume.shape[:2]
+        parts = grad.reshape(batch, 4 * size, size * size).chunk(4, 1)[1:]
         dx = dw = db = None
         if needs[0]:
-            views = [
-                (weight[n].T @ part).view(volume.shape).movedim(1, n + 1) for n, part in enumerate(parts)
-            ]
-            dx = views[0] + views[1] + views[2]
+            maps = weight.unsqueeze(1).expand(-1, batch, -1, -1)
+            dx = torch.bmm(maps[0].mT, parts[0]).view(volume.shape)
+            dx += torch.bmm(maps[1].mT, parts[1]).view(volume.shape).transpose(1, 2)
+            dx += torch.bmm(parts[2].mT, maps[2]).view(volume.shape)
         if needs[1]:
-            dw = torch.stack([(part @ _view(volume, n).mT).sum(0) for n, part in enumerate(parts)])
+            dw = torch.stack([torch.bmm(part, _view(volume, n).mT) for n, part in enumerate(parts)]).sum(1)
         if needs[2]:
-            db = torch.stack([part.sum((0, 2)) for part in parts])
+            db = grad[:, size:].sum((0, 2, 3)).view(3, size)
         return dx, dw, db
 
 
@@ -90,8 +95,8 @@ class QConverter(nn.Module):
         volume, weight, bias = autocast_inputs(input.squeeze(1), self.weight, self.bias)
         check_matching(volume, weight=weight)
         if is_eager(volume, weight, bias):
-            return _Projections.apply(volume, weight, bias)
-        parts = [_project(volume, weight, bias, axis) for axis in range(3)]
+            return (_Image.apply if torch.is_grad_enabled() else _image)(volume, weight, bias)
+        parts = _projections(volume, weight, bias, [None] * 3)
         return torch.cat([torch.zeros_like(parts[0]), *parts], 1).unflatten(2, (size, size))
 
     def extra_repr(self) -> str:

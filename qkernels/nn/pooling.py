@@ -1,6 +1,7 @@
 """Max pooling that keeps whole quaternions. Average pooling needs no layer of its own."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import torch
@@ -13,26 +14,25 @@ from .parts import squared_magnitude
 
 def _pick(input: Tensor, indices: Tensor) -> Tensor:
     """All four parts at `indices`, `(N, C / 4, *size)`, in the input's layout."""
-    values, places = input.flatten(2).unflatten(1, (4, -1)), indices.flatten(2).unsqueeze(1)
-    places = places.expand(-1, 4, -1, -1)
+    batch, quaternions, *size = indices.shape
+    values = input.reshape(batch, 4, quaternions, prod(input.shape[2:]))
+    places = indices.reshape(batch, 1, quaternions, prod(size)).expand(-1, 4, -1, -1)
     if is_channels_last(input):
         picked = values.movedim(3, 1).gather(1, places.movedim(3, 1))
-        return picked.flatten(2).unflatten(1, indices.shape[2:]).movedim(-1, 1)
-    return values.gather(3, places).flatten(1, 2).unflatten(2, indices.shape[2:])
+        return picked.reshape(batch, *size, 4 * quaternions).movedim(-1, 1)
+    return values.gather(3, places).reshape(batch, 4 * quaternions, *size)
 
 
 def _pool(layer: Any, real: Callable[..., tuple[Tensor, Tensor]], dims: int, input: Tensor) -> Any:
-    if input.dim() not in (dims + 1, dims + 2):
+    if input.dim() == dims + 1:
+        found = _pool(layer, real, dims, input.unsqueeze(0))
+        return tuple(each.squeeze(0) for each in found) if layer.return_indices else found.squeeze(0)
+    if input.dim() != dims + 2:
         raise wrong_axes(input, dims)
-    batched = input if input.dim() == dims + 2 else input.unsqueeze(0)
     window = layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.ceil_mode
-    indices = real(squared_magnitude(batched.detach(), 1), *window)[1]
-    results = [_pick(batched, indices)]
-    if layer.return_indices:
-        results.append(torch.cat([indices] * 4, 1))
-    if batched is not input:
-        results = [result.squeeze(0) for result in results]
-    return tuple(results) if layer.return_indices else results[0]
+    indices = real(squared_magnitude(input.detach(), 1), *window)[1]
+    output = _pick(input, indices)
+    return (output, torch.cat([indices] * 4, 1)) if layer.return_indices else output
 
 
 class QMaxPool1d(nn.MaxPool1d):

@@ -224,3 +224,13 @@ def test_a_16_bit_whitening_norm_evaluates_as_it_trained():
     layer = qkernels.QBatchNorm2d(8, mode="whiten", momentum=None).bfloat16()
     trained = layer(x).double()
     assert (layer.eval()(x).double() - trained).norm() < 8e-3 * trained.norm()
+
+
+@JOINT_MODES
+@pytest.mark.parametrize("shape", [(3, 4, 2, 2), (1, 4, 16, 16)], ids=str)
+def test_second_derivatives_are_those_of_the_traced_form(mode, shape):
+    layer = perturbed(QBatchNorm2d(4, mode=mode, track_running_stats=False)).double()
+    x = correlated(*shape).double().requires_grad_()
+    loss = lambda x: layer(x).sin().sum()  # noqa: E731
+    slopes = torch.autograd.grad(loss(x), x, create_graph=True)[0], torch.func.grad(loss)(x)
+    assert_close(*(torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()]) for slope in slopes))

@@ -79,3 +79,17 @@ def test_magnitude_does_not_overflow_in_float16():
 def test_wrong_channel_counts(function, message):
     with pytest.raises(ValueError, match=message):
         function(torch.zeros(2, 6, 3))
+
+
+@pytest.mark.parametrize(("channels", "chunks"), [(8, 1), (8, 2), (16, 2)])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["nchw", "nhwc"])
+def test_shares_are_copies_in_the_inputs_layout(channels, chunks, layout):
+    x = torch.ones(2, channels, 3, 3).contiguous(memory_format=layout)
+    shares = [share.zero_() for share in qkernels.chunk(x, chunks)]
+    assert x.all()
+    assert all(share.is_contiguous(memory_format=layout) for share in shares)
+
+
+def test_magnitude_of_a_large_tensor():
+    x = torch.randn(2, 8, 40, 40)
+    assert_close(qkernels.magnitude(x), x.unflatten(1, (4, 2)).norm(dim=1))
