@@ -10,12 +10,13 @@ pytest.importorskip("triton")
 from qkernels.backends import gpu
 from qkernels.backends.blocks import Block
 from qkernels.backends.gpu import fused, stopwatch, timings_cache, tuned
+from qkernels.backends.gpu.launch import Launch
 from qkernels.backends.gpu.stopwatch import Timing
 
 from ..accuracy import poisoned_buffers
 from ..shapes import QCNN_LAYERS
 
-LAYER = QCNN_LAYERS[1]
+LAYER, COMPILE_AHEAD = QCNN_LAYERS[1], tuned.compile_ahead
 # Our kernels cost the host less, and the dense form costs the GPU less.
 TIMINGS = {
     "triton": Timing(2e-5, 9e-6, 2e-6),
@@ -142,3 +143,13 @@ def test_a_depthwise_pointwise_layer_only_scales(timed):
     layer = plan(outputs=LAYER.inputs, groups=LAYER.inputs // 4, kernel=1, padding=0)
     assert layer.form("forward") == layer.form("input_grad") == "triton scaling"
     assert not timed
+
+
+def test_a_new_batch_lowers_nothing_ahead(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(tuned, "compile_ahead", COMPILE_AHEAD)
+    monkeypatch.setattr(Launch, "compile", lambda launch, *_: compiled.append(launch))
+    plan(outputs=20, batch=3).form("forward")
+    assert len(compiled) == 2  # the weight's packing, and the convolution
+    plan(outputs=20, batch=9).form("forward")
+    assert len(compiled) == 2

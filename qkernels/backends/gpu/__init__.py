@@ -27,7 +27,7 @@ def _unsupported(device: torch.device) -> str | None:
 @cache
 def unavailable() -> str | None:
     if find_spec("triton") is None:
-        return "Triton is not installed (it has wheels for Linux only)"
+        return "Triton is not installed (PyTorch's CUDA builds for Linux bring it)"
     if _interpreted():
         return None
     if not torch.cuda.is_available():

@@ -1,18 +1,34 @@
-"""Triton helpers that number the pixels of a dense tensor, before and after pooling.
+"""Triton helpers that number the pixels of a dense tensor, before and after pooling."""
 
-A spec here has `channels`, `channels_last`, `dims` and `pool`.
-"""
-
-from typing import Any
+from dataclasses import dataclass
+from math import prod
 
 import triton
 import triton.language as tl
 
+from ...problem import Sizes
 from .operands import divide
 
 
+@dataclass(frozen=True)
+class Grid:
+    """What these helpers read of a kernel's spec."""
+
+    channels: int
+    channels_last: bool
+    pool: Sizes
+
+    @property
+    def dims(self) -> int:
+        return len(self.pool)
+
+    @property
+    def window(self) -> int:
+        return prod(self.pool)
+
+
 @triton.constexpr_function
-def pool_window(spec: Any, axis: int) -> int:
+def pool_window(spec: Grid, axis: int) -> int:
     return spec.pool[axis]
 
 

@@ -16,7 +16,7 @@ import triton.language as tl
 from ...problem import Sizes
 from .. import blocks
 from .epilogue import activated, gated, over_pixels, store_moments, store_pair
-from .grids import area, coordinates, corner, from_corner, offsets, pooled_place
+from .grids import Grid, area, coordinates, corner, from_corner, offsets, pooled_place
 from .launch import ALIGNMENT, INT32_ROOM, Launch
 from .specs import Epilogue
 
@@ -27,10 +27,7 @@ _ALIGNED = (True, False, False, True, True)
 
 
 @dataclass(frozen=True)
-class _Spec:
-    channels: int
-    channels_last: bool
-    pool: Sizes
+class _Spec(Grid):
     lanes: int
     ragged: bool  # rows end inside a strip, so strips are not aligned
     tile_strips: int
@@ -40,14 +37,6 @@ class _Spec:
     dropout: bool = False
     has_table: bool = False  # the bias, the affine or the slopes
     moments: bool = False
-
-    @property
-    def dims(self) -> int:
-        return len(self.pool)
-
-    @property
-    def window(self) -> int:
-        return prod(self.pool)
 
     @property
     def window_width(self) -> int:

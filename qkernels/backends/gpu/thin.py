@@ -13,11 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-from ...problem import Sizes
 from ...products import REAL
 from ..blocks import Block
 from .epilogue import activated, gated
-from .grids import area, coordinates, corner, from_corner, offsets, pool_window, pooled_place
+from .grids import Grid, area, coordinates, corner, from_corner, offsets, pool_window, pooled_place
 from .launch import INT32_ROOM, Launch
 from .lowering import Layout, window_axes
 from .operands import locate, operand_axis
@@ -37,25 +36,16 @@ def is_thin(block: Block) -> bool:
 
 
 @dataclass(frozen=True)
-class _Spec:
+class _Spec(Grid):
+    """The grid is the output's."""
+
     source: Operand
-    channels: int  # of the output
-    channels_last: bool
-    pool: Sizes
     slope: float
     precision: str
     pixels: int  # of a tile
     wide: bool
     has_bias: bool = False
     keeps_signs: bool = False
-
-    @property
-    def dims(self) -> int:
-        return len(self.pool)
-
-    @property
-    def window(self) -> int:
-        return prod(self.pool)
 
 
 @triton.jit
@@ -201,7 +191,7 @@ class Thin(NamedTuple):
         wide = 2 * max(self.x.extent, SIDE.value * b.pixels) >= INT32_ROOM
         pixels = 32 if wide else 64  # 64-bit offsets take twice the registers
         return _Spec(
-            source, p.output_shape[1], p.channels_last, b.pool, b.slope, self.precision, pixels, wide, **flags
+            p.output_shape[1], p.channels_last, b.pool, source, b.slope, self.precision, pixels, wide, **flags
         )
 
     @property

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import torch
@@ -43,11 +43,12 @@ def forms(problem: Problem, stage: str, precision: str, only_triton: bool) -> di
     return {plan.form(stage): plan for plan in plans}
 
 
-def compile_ahead(plans: list[Plan], stage: str) -> None:
+@lru_cache(maxsize=4096)
+def compile_ahead(problem: Problem, stage: str, precision: str) -> None:
     """Compiles the tiles side by side, which shortens the first call."""
     if INTERPRETED:
         return
-    device = plans[0].problem.device
+    plans, device = forms(problem, stage, precision, only_triton=True).values(), problem.device
     card = Card.of(device)
     launches = [plan.lower(stage) for plan in plans if isinstance(plan, ScalingPlan)]
     for plan in plans:
@@ -98,7 +99,8 @@ class TunedPlan(Plan):
     def _first_choice(self, stage: str, precision: str, fixed: bool) -> _Choice:
         options = forms(self.problem, stage, precision, self.only_triton)
         try:
-            compile_ahead(list(options.values()), stage)
+            # No batch is compiled in, so one stands for all.
+            compile_ahead(stopwatch.with_batch(self.problem, 2), stage, precision)
         except Exception as error:  # such as a cache that Triton cannot write, or a card it fails on
             if self.only_triton:
                 raise
