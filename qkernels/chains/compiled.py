@@ -58,7 +58,7 @@ def _from_text(text: str, batch: int, dtype: torch.dtype, device: torch.device) 
     forced, rows = literal_eval(text)
     blocks = []
     for name, inputs, outputs, window, rest, norm in rows:
-        fields = ((batch, *inputs), (batch, *outputs), *window, dtype, device)
+        fields: Any = ((batch, *inputs), (batch, *outputs), *window, dtype, device)
         blocks.append((Block(Problem(PRODUCTS[name], *fields), *rest), norm))
     return forced, blocks
 

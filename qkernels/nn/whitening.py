@@ -150,7 +150,8 @@ def _sound_factors(covariance: Tensor, eps: float) -> Tensor | None:
         factors = torch.linalg.cholesky(shifted)
     except torch.linalg.LinAlgError:
         return None
-    shares = (factors * factors / shifted).diagonal(0, 1, 2)
+    roots, variances = (factors.detach(), shifted.detach()) if factors.requires_grad else (factors, shifted)
+    shares = roots.mul(roots).div_(variances).diagonal(0, 1, 2)
     return factors if shares.min().item() > _rounding(covariance) else None
 
 
