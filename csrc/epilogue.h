@@ -22,11 +22,9 @@ class Statistics {
       Sums& total = sums_[i % of_.vectors()];
       total.first.add(sums_[i].first), total.second.add(sums_[i].second);
     }
-    Index channels = 0;
-    of_.for_each_channel([&](Index, Index, Index) { ++channels; });
     float* const to = of_.tail().statistics;
     of_.for_each_channel([&](Index v, Index lane, Index i) {
-      std::tie(to[i], to[channels + i]) = f(sums_[v].first[lane], sums_[v].second[lane]);
+      std::tie(to[i], to[of_.all_channels() + i]) = f(sums_[v].first[lane], sums_[v].second[lane]);
     });
   }
 

@@ -8,14 +8,6 @@
 namespace qk {
 namespace {
 
-template <class F>
-void for_each_position(const Axes& extent, F f) {
-  for (Index n = 0; n < extent[0]; ++n)
-    for (Index d = 0; d < extent[1]; ++d)
-      for (Index h = 0; h < extent[2]; ++h)
-        for (Index w = 0; w < extent[3]; ++w) f(Axes{n, d, h, w});
-}
-
 Axes times(const Axes& a, const Axes& b) {
   return each_axis([&](int i) { return a[i] * b[i]; });
 }
@@ -44,13 +36,28 @@ Axes source_extent(const Convolution& c, const Axes& results) {
   });
 }
 
+Index paired_channels(const Convolution& c, Index lanes) {
+  const Index width = lanes / c.parts();
+  return c.sources / (2 * width) * width + std::min(width, c.sources % (2 * width));
+}
+
+int innermost_axis(const Axes& box) {
+  int axis = 3;
+  while (axis > 0 && box[axis] == 1) --axis;
+  return axis;
+}
+
 }  // namespace
 
-void Window::place(const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
-                   const Axes& pitch) {
+void Window::bound(const Axes& size, const Axes& origin, const Axes& extent, const Axes& pitch) {
   this->origin = origin, this->extent = extent, this->pitch = pitch;
   first = each_axis([&](int i) { return std::max<Index>(origin[i], 0); });
   last = each_axis([&](int i) { return std::min(origin[i] + extent[i], size[i]) - 1; });
+}
+
+void Window::place(const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
+                   const Axes& pitch) {
+  bound(size, origin, extent, pitch);
 
   // Walk in the order of memory, whatever the order of the axes.
   std::array<int, 4> order{0, 1, 2, 3};
@@ -94,32 +101,59 @@ void Window::cover(const Axes& size, const Axes& strides) {
 }
 
 Box::Box(const Convolution& conv, const Tiling& tiling, Index lanes, bool gradient)
-    : conv_(conv),
+    : pair_axis(tiling.is(Form::paired) && gradient ? innermost_axis(tiling.box) : -1),
+      gap(each_axis([&](int i) { return tiling.is(Form::winograd) && i >= 2 ? std::abs(conv.step[i]) : 1; })),
+      conv_(conv),
       items_(conv),
       tiling_(tiling),
-      unit_(tiling.winograd ? Axes{1, 1, TILE, TILE} : Axes{1, 1, 1, 1}),
+      unit_(each_axis([&](int i) -> Index {
+        if (tiling.is(Form::winograd) && i >= 2) return (PATCH + 1 - conv.kernel[i]) * gap[i];
+        return i == pair_axis ? 2 : 1;
+      })),
       lanes_(lanes),
       gradient_(gradient) {
   const Axes sources = source_extent(conv, tiling_.box);
   source_pitch = dense_pitch(sources), source_slots = volume(sources) | 1;
   result_pitch = dense_pitch(tiling_.box), result_slots = volume(tiling_.box) | 1;
 
+  if (tiling.is(Form::thin)) {
+    // Each phase of a plane is an odd number of vectors. The last tap of its last item reads a spare one.
+    const auto lay_out = [&](Axes extent, Index row_unit, Index phases, Axes& pitch) {
+      extent[3] = qk::ceil_div(extent[3], row_unit * phases) * row_unit * phases;
+      pitch = dense_pitch(extent);
+      return ((qk::ceil_div(volume(extent), lanes * phases) + 1) | 1) * lanes * phases;
+    };
+    source_slots = lay_out(sources, 1, conv.down[3], source_pitch);
+    result_slots = lay_out(tiling.box, lanes, conv.up[3], result_pitch);
+  }
+
+  // Each vector of source channels is paired with the next.
+  if (tiling.is(Form::paired) && !gradient) items_.sources = paired_channels(conv, lanes);
+
   // The transforms take over the taps of height and width. Those of depth stay, as further channels.
-  if (tiling.winograd) {
+  if (tiling.is(Form::winograd)) {
     items_.kernel[2] = items_.kernel[3] = 1;
     const Axes gaps = each_axis([&](int i) { return std::abs(conv.step[i]) * source_pitch[i]; });
     list_grid(reach_, conv.kernel, gaps, {});
     // Where there is room, the tiles start one pixel early, so that both ends have points to drop.
     for (int i : {2, 3})
-      lead_[i] = !tiling.aligned && tiling.box[i] >= conv.result_size[i] + 2 && conv.result_size[i] > TILE;
+      lead_[i] = !tiling.aligned && gap[i] == 1 && tiling.box[i] >= conv.result_size[i] + 2 &&
+                 conv.result_size[i] > unit_[i];
   }
-  const Axes results = ceil_div(tiling_.box, unit_), items = source_extent(items_, results);
+  const Axes results = items_in(tiling_.box), items = source_extent(items_, results);
   source_item_pitch_ = dense_pitch(items), source_items = volume(items) | 1;
   result_item_pitch_ = dense_pitch(results), result_items = volume(results) | 1;
 }
 
 Index Box::count(const Convolution& conv, const Tiling& tiling) {
   return volume(ceil_div(conv.result_size, tiling.box));
+}
+
+// Under a dilation, `gap` tiles interleave in each unit.
+Axes Box::items_in(const Axes& extent) const {
+  if (!tiling_.is(Form::winograd)) return round_up(extent, unit_);
+  return each_axis(
+      [&](int i) { return extent[i] / unit_[i] * gap[i] + std::min(gap[i], extent[i] % unit_[i]); });
 }
 
 // A spread source gives one span for each phase of the stride. Trimming cuts spans where taps leave the
@@ -137,8 +171,9 @@ std::vector<Box::Span> Box::spans_along(int axis, Index origin, Index extent) co
   std::vector<Index> cuts{0, extent};
   for (Index tap = 0; tap < taps; ++tap) {
     const Index start = origin * down + c.shift[axis] + tap * c.step[axis];
-    const Index first = std::clamp<Index>(qk::ceil_div(-start, down), 0, extent);
-    const Index end = std::clamp(qk::ceil_div(c.source_size[axis] - start, down), first, extent);
+    Index first = std::clamp<Index>(qk::ceil_div(-start, down), 0, extent);
+    Index end = std::clamp(qk::ceil_div(c.source_size[axis] - start, down), first, extent);
+    if (axis == pair_axis) first -= first % 2, end += end % 2;
     spans.push_back({first, end - first, tap, 1});
     cuts.insert(cuts.end(), {first, end});
   }
@@ -156,32 +191,52 @@ std::vector<Box::Span> Box::spans_along(int axis, Index origin, Index extent) co
   return pieces;
 }
 
+// A thin plane holds its columns apart by their phase under the stride, so that a vector's are adjacent.
+Index Box::source_offset(const Axes& item) const {
+  if (!tiling_.is(Form::thin)) return dot(item, source_item_pitch_) * lanes_;
+  return (dot(item, source_pitch) + item[3] % conv_.down[3] * (source_slots - 1)) / conv_.down[3];
+}
+
+Index Box::result_offset(const Axes& item) const {
+  if (!tiling_.is(Form::thin)) return dot(item, result_item_pitch_) * lanes_;
+  return (dot(item, result_pitch) + item[3] % conv_.up[3] * (result_slots - 1)) / conv_.up[3];
+}
+
 Table Box::list_taps(const Axes& first_result, const Axes& first_tap, const Axes& tap_count) const {
   const Convolution& c = items_;
   Table taps;
   for_each_position(tap_count, [&](const Axes& at) {
     const Axes tap = each_axis([&](int i) { return first_tap[i] + at[i]; });
-    Index item = 0;
+    Axes item;
     for (int i = 0; i < 4; ++i) {
       const Index spread = first_result[i] * c.down[i] + c.shift[i] + tap[i] * c.step[i];
       if (spread % c.up[i]) return;
-      item += (spread / c.up[i] - first_source(c, i)) * source_item_pitch_[i];
+      item[i] = spread / c.up[i] - first_source(c, i);
     }
-    taps.push_back(pair(item * lanes_, dot(tap, dense_pitch(c.kernel)) * lanes_));
+    taps.push_back(pair(source_offset(item), dot(tap, dense_pitch(c.kernel)) * lanes_));
   });
 
-  const Index parts = c.parts(), filter = volume(c.kernel) * lanes_;
+  const bool thin = tiling_.is(Form::thin);
+  const Index width = thin ? lanes_ : c.parts(), filter = volume(c.kernel) * lanes_;
+  const Index next_plane = thin ? source_slots : source_items * lanes_;
   Table all(c.sources * taps.size());
   Pair* next = all.data();
-  for (Index channel = 0, plane = 0; channel < c.sources; plane += source_items * lanes_)
-    for (Index lane = 0; lane < lanes_ && channel < c.sources; lane += parts, ++channel)
+  for (Index channel = 0, plane = 0; channel < c.sources; plane += next_plane)
+    for (Index lane = 0; lane < lanes_ && channel < c.sources; lane += width, ++channel)
       for (const Pair tap : taps) *next++ = pair(plane + lane + tap.first, channel * filter + tap.second);
   return all;
 }
 
 void Box::list_products() {
-  const Axes floats = each_axis([&](int) { return lanes_; });
-  const Axes from = times(source_item_pitch_, floats), to = times(result_item_pitch_, floats);
+  // An item stands for this many results of a span on each axis.
+  const Axes every = each_axis([&](int i) {
+    return i == pair_axis ? 2 : i == 3 && tiling_.is(Form::thin) ? lanes_ : 1;
+  });
+  const auto along = [&](int axis, const Axes& stride) {
+    return each_axis([&](int i) { return i == axis ? every[i] * stride[i] : 0; });
+  };
+  const Axes from = each_axis([&](int i) { return source_offset(along(i, conv_.down)); });
+  const Axes to = each_axis([&](int i) { return result_offset(along(i, conv_.up)); });
   products.clear();
   for_each_position(each_axis([&](int i) { return Index(spans_[i].size()); }), [&](const Axes& at) {
     const auto of = [&](Index Span::*field) {
@@ -189,25 +244,32 @@ void Box::list_products() {
     };
     const Axes first = of(&Span::first);
     Product product{{}, list_taps(first, of(&Span::first_tap), of(&Span::tap_count)), {0}};
-    list_grid(product.items, of(&Span::count), times(from, conv_.down), times(to, conv_.up), dot(first, to));
+    list_grid(product.items, ceil_div(of(&Span::count), every), from, to, result_offset(first));
     products.push_back(std::move(product));
   });
 }
 
 void Box::list_tiles(const Axes& extent) {
-  const Axes tiles = ceil_div(extent, unit_);
-  list_grid(source_tiles, source_extent(items_, tiles), times(source_pitch, unit_), source_item_pitch_);
-  list_grid(result_tiles, tiles, times(result_pitch, unit_), result_item_pitch_);
+  const auto list = [&](Table& table, const Axes& tiles, const Axes& pitch, const Axes& item_pitch) {
+    table.clear();
+    for_each_position(tiles, [&](const Axes& at) {
+      const Axes corner = each_axis([&](int i) { return at[i] / gap[i] * unit_[i] + at[i] % gap[i]; });
+      table.push_back(pair(dot(corner, pitch), dot(at, item_pitch)));
+    });
+  };
+  list(source_tiles, source_extent(items_, items_in(extent)), source_pitch, source_item_pitch_);
+  list(result_tiles, items_in(extent), result_pitch, result_item_pitch_);
   list_grid(corners_, extent, source_pitch, result_pitch);
 }
 
 // On each axis, the first point serves only a tile's first result, and the last only its last. A tile that
 // hangs over the image's edge needs no product there: 7×7 takes 121 products, not 144.
 void Box::drop_unused_points(const Axes& extent) {
-  const Axes tiles = ceil_div(extent, unit_);
+  const Axes tiles = items_in(extent);
+  const Axes whole =
+      items_in(each_axis([&](int i) { return std::max<Index>(0, extent[i] - unit_[i] + gap[i]); }));
   const auto users = [&](int axis, int point) {
-    return std::pair<Index, Index>(point == 0 && lead_[axis],
-                                   tiles[axis] - (point == PATCH - 1 && extent[axis] % TILE));
+    return std::pair<Index, Index>(point == 0 && lead_[axis], (point == PATCH - 1 ? whole : tiles)[axis]);
   };
   std::map<decltype(std::pair(users(2, 0), users(3, 0))), std::vector<int>> points;
   for (int point = 0; point < PATCH * PATCH; ++point)
@@ -237,29 +299,36 @@ Axes Box::extent_at(const Axes& origin) const {
   return each_axis([&](int i) { return std::min(tiling_.box[i], conv_.result_size[i] - origin[i]); });
 }
 
+void Box::place(Window& window, const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
+                const Axes& pitch) const {
+  if (tiling_.is(Form::thin)) return window.bound(size, origin, extent, pitch);
+  window.place(size, strides, origin, extent, pitch);
+}
+
 void Box::locate(Index index, const Axes& source_strides, Window& window) const {
   const Convolution& c = conv_;
   const Axes origin = origin_of(index), whole = round_up(extent_at(origin), unit_);
   const Axes from = each_axis([&](int i) { return origin[i] * c.down[i] / c.up[i] + first_source(c, i); });
-  window.place(c.source_size, source_strides, from, source_extent(c, whole), source_pitch);
+  place(window, c.source_size, source_strides, from, source_extent(c, whole), source_pitch);
 }
 
 void Box::locate_results(Index index, const Axes& result_strides, Window& window) const {
   const Axes origin = origin_of(index);
-  window.place(conv_.result_size, result_strides, origin, round_up(extent_at(origin), unit_), result_pitch);
+  place(window, conv_.result_size, result_strides, origin, round_up(extent_at(origin), unit_), result_pitch);
 }
 
 void Box::move_to(Index index, const Axes& source_strides, const Axes& result_strides) {
   const Axes origin = origin_of(index), extent = extent_at(origin);
   Spans spans;
-  for (int i = 0; i < 4; ++i) spans[i] = spans_along(i, origin[i], qk::ceil_div(extent[i], unit_[i]));
+  const Axes items = items_in(extent);
+  for (int i = 0; i < 4; ++i) spans[i] = spans_along(i, origin[i], items[i]);
   if (extent != extent_ || spans != spans_) {
     extent_ = extent, spans_ = std::move(spans);
     list_products();
-    if (tiling_.winograd) list_tiles(extent), drop_unused_points(extent);
+    if (tiling_.is(Form::winograd)) list_tiles(extent), drop_unused_points(extent);
   }
   locate(index, source_strides, source);
-  if (tiling_.trim) source.outside.clear();
+  if (tiling_.trim && pair_axis < 0) source.outside.clear();
   locate_results(index, result_strides, result);
 }
 

@@ -5,7 +5,7 @@
 
 namespace qk {
 
-constexpr Index TILE = 4, PATCH = 6;  // Winograd makes 4×4 results from 6×6 sources
+constexpr Index PATCH = 6;  // Winograd makes a tile of results from 6×6 sources
 
 struct Pair {
   std::int32_t first, second;
@@ -35,12 +35,15 @@ struct Window {
           for (at[2] = first[2]; at[2] <= last[2]; ++at[2]) f(at, count, dot(at, pitch) - corner);
   }
 
+  // Sets only the corners, which is all that `for_each_row` needs.
+  void bound(const Axes& size, const Axes& origin, const Axes& extent, const Axes& pitch);
   void place(const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
              const Axes& pitch);
   void cover(const Axes& size, const Axes& strides);
 };
 
-// A matrix product, repeated at each of `points`. An item is a pixel, or a tile under Winograd.
+// A matrix product, repeated at each of `points`. An item is a pixel, a tile under Winograd, or a vector
+// of pixels in the thin form.
 struct Product {
   Table items;  // floats to each item in (the sources, the results)
   Table taps;   // floats to each source channel's taps in (the sources, the filters)
@@ -60,6 +63,8 @@ class Box {
   // Winograd only: the result slots that read nothing but padding and the source slots in `zeros`.
   const std::vector<std::int32_t>& silent_results(const std::vector<std::int32_t>& zeros);
 
+  const int pair_axis;  // a paired weight gradient pairs each pixel with the next on this axis; otherwise -1
+  const Axes gap;       // between the pixels of a tile
   Axes source_pitch, result_pitch;
   Index source_slots, result_slots;
   Index source_items, result_items;  // odd, which spreads the planes over the cache's sets
@@ -79,7 +84,12 @@ class Box {
 
   Axes origin_of(Index index) const;
   Axes extent_at(const Axes& origin) const;
+  Axes items_in(const Axes& extent) const;
+  void place(Window& window, const Axes& size, const Axes& strides, const Axes& origin, const Axes& extent,
+             const Axes& pitch) const;
   std::vector<Span> spans_along(int axis, Index origin, Index extent) const;
+  Index source_offset(const Axes& item) const;  // in floats
+  Index result_offset(const Axes& item) const;
   Table list_taps(const Axes& first_result, const Axes& first_tap, const Axes& tap_count) const;
   void list_products();
   void list_tiles(const Axes& extent);
@@ -88,7 +98,7 @@ class Box {
   const Convolution& conv_;
   Convolution items_;  // what is left of the convolution between items
   const Tiling& tiling_;
-  const Axes unit_;
+  const Axes unit_;  // windows of results are whole multiples of this
   const Index lanes_;
   const bool gradient_;
   Axes source_item_pitch_, result_item_pitch_, lead_{};

@@ -1,13 +1,11 @@
 // The passes, as loops over boxes and chunks. This file is compiled once for each instruction set,
 // into the namespace QK_SET.
+#include "thin.h"
 #include "threads.h"
 #include "workspace.h"
 
 namespace qk::QK_SET {
 namespace {
-
-// A weight gradient is summed in three levels (a box, this many boxes, all), which bounds its rounding.
-constexpr Index BOXES_PER_SUM = 64;
 
 // Each thread packs the weights that it needs. Reading another core's packed copy took longer than that.
 template <int PARTS>
@@ -15,8 +13,7 @@ void convolve(const Pass<PARTS>& p, Bias bias) {
   const Tiling& t = p.tiling;
   const Index groups = p.conv.groups, per_split = p.boxes * groups;
   std::vector<Vec> biases(groups * p.vectors);
-  if (bias.data)
-    p.for_each_channel([&](Index v, Index lane, Index i) { biases[v][lane] = bias.data[i * bias.stride]; });
+  if (bias.data) p.for_each_channel([&](Index v, Index lane, Index i) { biases[v][lane] = read(bias, i); });
 
   const Pointwise& tail = p.result.pointwise();
   Statistics moments(tail, p.boxes);
@@ -62,16 +59,21 @@ template <int PARTS>
 void add_to_totals(const Pass<PARTS>& p, Index vectors, const Planes& sums, const Planes& totals, bool add) {
   for (Index v = 0; v < vectors; ++v)
     for (Index s = 0; s < p.sheets; ++s) {
-      Vec *const total = totals.at(v, s), *const sum = sums.at(v, s), taps[9];
+      Vec *const total = totals.at(v, s), *const sum = sums.at(v, s);
       const auto put = [&](Index slot, Vec value) { total[slot] = add ? total[slot] + value : value; };
-      for (Index item = 0; item < p.filter_items; ++item) {
-        if (p.tiling.winograd) {
-          winograd::transform<winograd::FilterGradient>(points_of(sums, v, s, item), {taps, 3, 1});
-          unroll<9>([&](auto tap) QK_LAMBDA { put(9 * item + tap, taps[tap]); });
-        } else {
-          put(item, sum[item]);
-        }
+      if (!p.transformed) {
+        for (Index item = 0; item < p.filter_items; ++item) put(item, sum[item]);
+        continue;
       }
+      winograd::with_transforms(p.conv, [&](auto t) {
+        using T = decltype(t);
+        constexpr int AREA = T::TAPS * T::TAPS;
+        for (Index item = 0; item < p.filter_items; ++item) {
+          Vec taps[AREA];
+          winograd::transform<typename T::FilterGradient>(points_of(sums, v, s, item), {taps, T::TAPS, 1});
+          unroll<AREA>([&](auto tap) QK_LAMBDA { put(AREA * item + tap, taps[tap]); });
+        }
+      });
     }
 }
 
@@ -146,12 +148,14 @@ void weight_gradient(const Pass<PARTS>& p, Bias bias) {
     p.for_each_channel([&](Index v, Index lane, Index i) {
       double total = 0;
       for (Index slab = 0; slab < t.slabs; ++slab) total += bias_totals[slab * all_vectors + v][lane];
-      bias.data[i * bias.stride] = total;
+      write(bias, i, total);
     });
 }
 
-template <void (*REAL)(const Pass<1>&, Bias), void (*QUATERNION)(const Pass<4>&, Bias)>
-void by_parts(const Convolution& c, const Tiling& t, Tensor source, Tensor weight, Bias bias, Tensor result) {
+template <auto THIN, auto REAL, auto QUATERNION>
+void by_layout(const Convolution& c, const Tiling& t, Tensor source, Tensor weight, Bias bias,
+               Tensor result) {
+  if (t.is(Form::thin)) return THIN({c, t, source, weight, result}, bias);
   if (c.parts() == 1) return REAL({c, t, source, weight, result}, bias);
   QUATERNION({c, t, source, weight, result}, bias);
 }
@@ -201,8 +205,8 @@ void gradient_sums(const Convolution& c, const Tiling& t, Tensor gradient) {
 }  // namespace
 
 extern const Kernels kernels{LANES,
-                             by_parts<convolve<1>, convolve<4>>,
-                             by_parts<weight_gradient<1>, weight_gradient<4>>,
+                             by_layout<thin::convolve, &convolve<1>, &convolve<4>>,
+                             by_layout<thin::weight_gradient, &weight_gradient<1>, &weight_gradient<4>>,
                              finish,
                              pack,
                              gradient_sums};

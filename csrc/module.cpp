@@ -32,12 +32,22 @@ std::vector<std::pair<std::string, Kernels>> instruction_sets() {
   std::vector<std::pair<std::string, Kernels>> sets;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) sets.emplace_back("avx512", avx512::kernels);
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+      sets.emplace_back("avx512", avx512::kernels);
     sets.emplace_back("avx2", avx2::kernels);
   }
 #endif
   sets.emplace_back("baseline", baseline::kernels);
   return sets;
+}
+
+// Whether the "avx512" set may run the paired form.
+bool multiplies_pairs() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
 }
 
 using Address = std::uintptr_t;
@@ -67,31 +77,40 @@ Tail make_tail(float slope, float gain, std::uint32_t threshold, Axes pool, Addr
           floats(statistics)};
 }
 
+Tiling make_tiling(int form, bool aligned, bool trim, Axes box, Index chunks, Index splits, Index slabs,
+                   bool stream, bool prefetch, int threads) {
+  return {Form(form), aligned, trim, box, chunks, splits, slabs, stream, prefetch, threads};
+}
+
 // One pass, planned.
 struct Call {
   Kernels kernels;
   Convolution conv;
   Tiling tiling;
-  bool adjoint;  // the weight's first axis has the source's channels, not the result's
+  bool adjoint;   // the weight's first axis has the source's channels, not the result's
+  bool bfloat16;  // of every tensor
+
+  Index element_bytes() const { return bfloat16 ? 2 : 4; }
 
   Tensor image(const Image& image, Index channels) const {
     const auto& [data, s, packed, tail] = image;
-    return {floats(data), conv.groups * channels * s[1], channels * s[1],
-            s[1],         pixel_strides(s[0], s),        packed,
-            tail};
+    const Axes pixel = s.size() == 2 ? Axes{0, 0, 0, s[0]} : pixel_strides(s[0], s);  // as lowering.py has it
+    return {floats(data), bfloat16, conv.groups * channels * s[1], channels * s[1], s[1], pixel,
+            packed,       tail};
   }
 
   Tensor filter(Address data, const Strides& s) const {
     const Index group = (adjoint ? conv.sources : conv.results) * s[0];
-    return {floats(data), conv.groups * group, group, s[adjoint], pixel_strides(s[!adjoint], s)};
+    return {floats(data), bfloat16, conv.groups * group, group, s[adjoint], pixel_strides(s[!adjoint], s)};
   }
 
   // A result that is about to be written. A slice of channels ends before its last sample does.
   Tensor fresh(const Image& result) const {
     const Tensor t = image(result, conv.results);
-    const Index sample =
-        t.packed ? t.pixel[0] : std::min(t.pixel[0], channels() * dense_pitch(conv.result_size)[0]);
-    if (t.data) advise_huge_pages(t.data, ((conv.result_size[0] - 1) * t.pixel[0] + sample) * sizeof(float));
+    const Index dense = channels() * dense_pitch(conv.result_size)[0];
+    const Index sample = t.packed ? t.pixel[0] : t.pixel[0] ? std::min(t.pixel[0], dense) : dense;
+    if (t.data)
+      advise_huge_pages(t.data, ((conv.result_size[0] - 1) * t.pixel[0] + sample) * element_bytes());
     return t;
   }
 
@@ -105,14 +124,14 @@ struct Call {
       advise_huge_pages(to.tail->values, volume(conv.result_size) * vectors * kernels.lanes * sizeof(float));
     }
     kernels.convolve(conv, tiling, image(source, conv.source_channels()), filter(weight, weight_strides),
-                     {floats(bias), bias_stride}, to);
+                     {floats(bias), bfloat16, bias_stride}, to);
   }
 
   void weight_gradient(const Image& source, Address weight, const Strides& weight_strides, Address bias,
                        Index bias_stride, const Image& result) const {
-    advise_huge_pages(floats(weight), volume(conv.filter()) * channels() * sizeof(float));
+    advise_huge_pages(floats(weight), volume(conv.filter()) * channels() * element_bytes());
     kernels.weight_gradient(conv, tiling, image(source, conv.source_channels()),
-                            filter(weight, weight_strides), {floats(bias), bias_stride},
+                            filter(weight, weight_strides), {floats(bias), bfloat16, bias_stride},
                             image(result, conv.results));
   }
 
@@ -136,17 +155,17 @@ PYBIND11_MODULE(_qkernels_cpu, m) {
   py::class_<Kernels>(m, "Kernels").def_readonly("lanes", &Kernels::lanes);
   py::class_<Convolution>(m, "Convolution")
       .def(py::init<Mix, Mix, Mix, Index, Index, Index, bool, Axes, Axes, Axes, Axes, Axes, Axes, Axes>());
-  py::class_<Tiling>(m, "Tiling")
-      .def(py::init<bool, bool, bool, Axes, Index, Index, Index, bool, bool, int>());
+  py::class_<Tiling>(m, "Tiling").def(py::init(&make_tiling));
   py::class_<Tail>(m, "Tail").def(py::init(&make_tail));
   py::class_<Call>(m, "Call")
-      .def(py::init<Kernels, Convolution, Tiling, bool>())
+      .def(py::init<Kernels, Convolution, Tiling, bool, bool>())
       .def("convolve", &Call::convolve, Unlocked())
       .def("weight_gradient", &Call::weight_gradient, Unlocked())
       .def("finish", &Call::finish, Unlocked())
       .def("pack", &Call::pack, Unlocked())
       .def("gradient_sums", &Call::gradient_sums, Unlocked());
   m.def("instruction_sets", &instruction_sets);
+  m.def("multiplies_pairs", &multiplies_pairs);
   m.def("use_openmp", &use_openmp);
   m.def("take_scratch_peak", &take_scratch_peak);
 }

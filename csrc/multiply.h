@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "elements.h"
 #include "geometry.h"
 #include "prefetch.h"
 
@@ -25,7 +26,7 @@ constexpr int most_rows(int vectors) { return std::min(MOST_ROWS, (REGISTERS - 1
 // Summing in pieces keeps b in the first cache, and rounding errors from growing with the channels.
 constexpr Index MOST_TERMS = 96;
 
-template <int PARTS, int ROWS, int VECTORS>
+template <int PARTS, bool PAIRS, int ROWS, int VECTORS>
 void multiply_block(const Factors& f, const Pair* rows, const Pair* term, const Pair* end, bool add) {
   const float *a[ROWS], *b[VECTORS];
   Vec sums[ROWS][VECTORS];
@@ -46,7 +47,13 @@ void multiply_block(const Factors& f, const Pair* rows, const Pair* term, const 
     unroll<VECTORS>([&](auto v) QK_LAMBDA { right[v] = *reinterpret_cast<const Vec*>(b[v] + in_b); });
     unroll<ROWS>([&](auto r) QK_LAMBDA {
       const Vec left = repeat<PARTS>(a[r] + in_a);
-      unroll<VECTORS>([&](auto v) QK_LAMBDA { sums[r][v] += left * right[v]; });
+      unroll<VECTORS>([&](auto v) QK_LAMBDA {
+        if constexpr (PAIRS) {
+          sums[r][v] = add_pairs(sums[r][v], left, right[v]);
+        } else {
+          sums[r][v] += left * right[v];
+        }
+      });
     });
   }
 
@@ -54,9 +61,9 @@ void multiply_block(const Factors& f, const Pair* rows, const Pair* term, const 
   each_sum([](Vec& sum, Vec* c) QK_LAMBDA { *c = sum; });
 }
 
-template <int PARTS, int... I>
+template <int PARTS, bool PAIRS, int... I>
 constexpr auto list_blocks(std::integer_sequence<int, I...>) {
-  return std::array{&multiply_block<PARTS, std::min(I % MOST_ROWS + 1, most_rows(I / MOST_ROWS + 1)),
+  return std::array{&multiply_block<PARTS, PAIRS, std::min(I % MOST_ROWS + 1, most_rows(I / MOST_ROWS + 1)),
                                     I / MOST_ROWS + 1>...};
 }
 
@@ -80,8 +87,8 @@ class Pieces {
   int count_, size_, longer_;
 };
 
-// Products of one shape. Each value of `a` is PARTS floats.
-template <int PARTS>
+// Products of one shape. Each value of `a` is PARTS floats, or as many pairs.
+template <int PARTS, bool PAIRS = false>
 class Multiplier {
  public:
   Multiplier(const Table& rows, const Table& terms, int vectors)
@@ -106,7 +113,7 @@ class Multiplier {
 
  private:
   static constexpr auto blocks =
-      list_blocks<PARTS>(std::make_integer_sequence<int, MOST_VECTORS * MOST_ROWS>{});
+      list_blocks<PARTS, PAIRS>(std::make_integer_sequence<int, MOST_VECTORS * MOST_ROWS>{});
   const Pair *const rows_, *const terms_;
   const Pieces lengths_, widths_, heights_;
 };

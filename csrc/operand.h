@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "elements.h"
 #include "geometry.h"
 #include "mix.h"
 #include "planes.h"
@@ -39,7 +40,7 @@ class Operand {
       for (Index v = 0; v < vectors.size(); ++v)
         for (int s = 0; s < mix.SHEETS; ++s)
           for (const auto slot : window.outside) to.at(v, s)[slot] = Vec{};
-      for_each_batch(window, group, vectors, [&](Index v, float* data, int channels) {
+      for_each_batch(window, group, vectors, [&](Index v, auto* data, int channels) {
         Vec unused[PARTS]{}, *sum = sums ? sums + v : unused;
         if (t_.packed) return gather_packed(window, number(group, vectors.begin + v), to.from(v), mix, sum);
         if (along_channels(window)) return gather_channels(window, data, channels, to.from(v), mix, sum);
@@ -57,13 +58,14 @@ class Operand {
   void scatter(const Window& window, Index group, Range vectors, Planes from, const Mixer& mixer,
                const Vec* bias, bool stream) const {
     mixer.visit<PARTS>([&](const auto& mix) {
-      for_each_batch(window, group, vectors, [&](Index v, float* data, int channels) {
+      for_each_batch(window, group, vectors, [&](Index v, auto* data, int channels) {
         Vec added[PARTS]{};
         if (bias) std::copy_n(bias + v, ceil_div(channels, WIDTH), added);
         if (t_.packed)
           return scatter_packed(window, number(group, vectors.begin + v), from.from(v), mix, added[0],
                                 stream);
-        if (along_channels(window)) return scatter_channels(window, data, channels, from.from(v), mix, added);
+        if (along_channels(window))
+          return scatter_channels(window, data, channels, from.from(v), mix, added, stream);
         scatter_pixels(window, data, channels, from.from(v), mix, added[0], stream);
       });
     });
@@ -73,16 +75,20 @@ class Operand {
     if (t_.packed) {
       for (Index v = vectors.begin; v < vectors.end; ++v)
         pointwise_.prefetch(window, number(group, v), ahead);
-    } else if (along_channels(window)) {
-      if (group == 0 && vectors.begin == 0 && window.step <= PARTS * t_.part)
-        for (const Window::Run run : window.runs) ahead.add(t_.data + run.offset, run.count * window.step);
-    } else if (window.step <= 2) {
-      for (Index c = vectors.begin * WIDTH; c < std::min(channels_, vectors.end * WIDTH); ++c)
-        for (Index part = 0; part < PARTS; ++part)
-          for (const Window::Run run : window.runs)
-            ahead.add(t_.data + part * t_.part + group * t_.group + c * t_.channel + run.offset,
-                      run.count * window.step);
+      return;
     }
+    with_elements(t_, [&](const auto* data) {
+      if (along_channels(window)) {
+        if (group == 0 && vectors.begin == 0 && window.step <= PARTS * t_.part)
+          for (const Window::Run run : window.runs) ahead.add(data + run.offset, run.count * window.step);
+      } else if (window.step <= 2) {
+        for (Index c = vectors.begin * WIDTH; c < std::min(channels_, vectors.end * WIDTH); ++c)
+          for (Index part = 0; part < PARTS; ++part)
+            for (const Window::Run run : window.runs)
+              ahead.add(data + part * t_.part + group * t_.group + c * t_.channel + run.offset,
+                        run.count * window.step);
+      }
+    });
   }
 
   Index number(Index group, Index v) const { return group * vectors() + v; }
@@ -95,9 +101,11 @@ class Operand {
   template <class F>
   void for_each_batch(const Window& window, Index group, Range vectors, F f) const {
     const Index end = std::min(channels_, vectors.end * WIDTH), count = batch(window);
-    for (Index v = vectors.begin; v < vectors.end; v += count)
-      f(v - vectors.begin, t_.packed ? nullptr : t_.data + group * t_.group + v * WIDTH * t_.channel,
-        std::min(count * WIDTH, end - v * WIDTH));
+    with_elements(t_, [&](auto* data) {
+      for (Index v = vectors.begin; v < vectors.end; v += count)
+        f(v - vectors.begin, t_.packed ? nullptr : data + group * t_.group + v * WIDTH * t_.channel,
+          std::min(count * WIDTH, end - v * WIDTH));
+    });
   }
 
   // Calls f(offset, slots, count) for up to MOST pixels of a run at a time.
@@ -112,40 +120,25 @@ class Operand {
     }
   }
 
-  __attribute__((noinline)) static Vec load_one_by_one(const float* from, Index step, int count) {
-    Vec v{};
-    for (int i = 0; i < count; ++i) v[i] = from[i * step];
-    return v;
-  }
-
-  // Steps of 0 come from `sum().backward()`, and steps of 2 from strided 1×1 layers.
-  static QK_INLINE Vec load_spaced(const float* from, Index step, int count) {
-    if (step == 0) return splat(*from);
-    if (step != 2) return load_one_by_one(from, step, count);
-    const int span = 2 * count - 1;
-    return shuffle<Unzip<0>>(load(from, std::min(span, LANES)),
-                             load(from + LANES, std::max(span - LANES, 0)));
-  }
-
   // Calls f(lane, row) for the row of pixels behind each lane of a vector.
-  template <class F>
-  QK_INLINE static void for_each_row(float* first, Index part, Index channel, F f) {
+  template <class T, class F>
+  QK_INLINE static void for_each_row(T* first, Index part, Index channel, F f) {
     unroll<WIDTH>([&](auto c) QK_LAMBDA {
-      float* row = first;
+      T* row = first;
       unroll<PARTS>([&](auto p) QK_LAMBDA { f(c * PARTS + p, row), row = opaque(row + part); });
       first = opaque(first + channel);
     });
   }
 
   // Loads run along pixels: one row for each lane, then a transpose.
-  template <class M>
-  __attribute__((noinline)) void gather_pixels(const Window& window, float* data, int channels, Planes to,
+  template <class T, class M>
+  __attribute__((noinline)) void gather_pixels(const Window& window, T* data, int channels, Planes to,
                                                const M mix, Vec* sums) const {
     const Index part = t_.part, channel = t_.channel, step = window.step;
     Vec sum{};
     const auto piece = [&](Index offset, const std::int32_t* slots, int count, bool spaced) QK_LAMBDA {
       Vec v[LANES];
-      for_each_row(data + offset, part, channel, [&](int lane, const float* row) QK_LAMBDA {
+      for_each_row(data + offset, part, channel, [&](int lane, const T* row) QK_LAMBDA {
         v[lane] = lane / PARTS >= channels ? Vec{}
                   : spaced                 ? load_spaced(row, step, count)
                                            : load(row, count);
@@ -163,8 +156,8 @@ class Operand {
     *sums += sum;
   }
 
-  template <class M>
-  __attribute__((noinline)) void scatter_pixels(const Window& window, float* data, int channels, Planes from,
+  template <class T, class M>
+  __attribute__((noinline)) void scatter_pixels(const Window& window, T* data, int channels, Planes from,
                                                 const M mix, Vec bias, bool stream) const {
     const Index part = t_.part, channel = t_.channel;
     const auto piece = [&](Index offset, const std::int32_t* slots, int count) QK_LAMBDA {
@@ -174,7 +167,7 @@ class Operand {
       });
       transpose(v);
       // A result is dense, so if its channels are not adjacent its pixels are.
-      for_each_row(data + offset, part, channel, [&](int lane, float* row) QK_LAMBDA {
+      for_each_row(data + offset, part, channel, [&](int lane, T* row) QK_LAMBDA {
         if (lane / PARTS < channels) store(row, v[lane], count, stream);
       });
     };
@@ -184,9 +177,9 @@ class Operand {
   }
 
   // Loads run along channels: one for each part, then an interleave.
-  template <class M>
-  __attribute__((noinline)) void gather_channels(const Window& window, const float* data, int channels,
-                                                 Planes to, const M mix, Vec* sums) const {
+  template <class T, class M>
+  __attribute__((noinline)) void gather_channels(const Window& window, T* data, int channels, Planes to,
+                                                 const M mix, Vec* sums) const {
     const Index part = t_.part;
     Vec sum[PARTS]{};
     if (is_one_load()) {
@@ -211,15 +204,15 @@ class Operand {
     });
   }
 
-  template <class M>
-  __attribute__((noinline)) void scatter_channels(const Window& window, float* data, int channels,
-                                                  Planes from, const M mix, const Vec* bias) const {
+  template <class T, class M>
+  __attribute__((noinline)) void scatter_channels(const Window& window, T* data, int channels, Planes from,
+                                                  const M mix, const Vec* bias, bool stream) const {
     const Index part = t_.part;
     if (is_one_load()) {
       const Bits inverse = inverse_;
       return for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
         const Vec v = mix.collect(from.data + *slot, from.sheet) + *bias;
-        store(data + offset, permute(v, inverse), PARTS * channels, false);
+        store(data + offset, permute(v, inverse), PARTS * channels, stream);
       });
     }
     for_each_piece<1>(window, [&](Index offset, const std::int32_t* slot, int) QK_LAMBDA {
@@ -228,7 +221,7 @@ class Operand {
         v[i] = i * WIDTH < channels ? mix.collect(from.at(i) + *slot, from.sheet) + bias[i] : Vec{};
       });
       separate(v);
-      unroll<PARTS>([&](auto i) QK_LAMBDA { store(data + offset + i * part, v[i], channels, false); });
+      unroll<PARTS>([&](auto i) QK_LAMBDA { store(data + offset + i * part, v[i], channels, stream); });
     });
   }
 
@@ -250,7 +243,7 @@ class Operand {
   __attribute__((noinline)) void scatter_packed(const Window& window, Index v, Planes from, const M mix,
                                                 Vec bias, bool stream) const {
     window.for_each_row([&](const Axes& at, Index count, Index slot) QK_LAMBDA {
-      float* const row = t_.data + v * t_.channel + dot(at, t_.pixel);
+      float* const row = static_cast<float*>(t_.data) + v * t_.channel + dot(at, t_.pixel);
       for (Index i = 0; i < count; ++i)
         store(row + i * LANES, mix.collect(from.data + slot + i, from.sheet) + bias, LANES, stream);
     });

@@ -27,9 +27,9 @@ class Pointwise {
     if (tensor.tail) tail_ = *tensor.tail;
     shifts_ = each_axis([&](int i) { return Index(__builtin_ctzll(tail_.pool[i])); });
     constants_.assign(vectors_, {{Vec{}, splat(1), Vec{}, Vec{}}, Unsigned{}});
-    for_each_channel([&, all = parts * groups * channels](Index v, Index lane, Index i) {
+    for_each_channel([&](Index v, Index lane, Index i) {
       for (Index row = 0; row < tail_.table_rows; ++row)
-        constants_[v].table[row][lane] = tail_.table[row * all + i];
+        constants_[v].table[row][lane] = tail_.table[row * all_channels() + i];
       if (tail_.keys) constants_[v].key[lane] = tail_.keys[i];
     });
   }
@@ -39,6 +39,7 @@ class Pointwise {
   const Tail& tail() const { return tail_; }
   Index groups() const { return groups_; }
   Index channels() const { return channels_; }
+  Index all_channels() const { return parts_ * groups_ * channels_; }
   Index vectors() const { return vectors_; }
   Axes pooled(const Axes& at) const {
     return each_axis([&](int i) { return at[i] >> shifts_[i]; });
@@ -162,7 +163,7 @@ class Pointwise {
     return (at[0] * (vectors_ - 1) + v) * pitch_[0] + dot(at, pitch_);
   }
   QK_INLINE const Vec* row(Index v, const Axes& at) const {
-    return reinterpret_cast<const Vec*>(t_.data + v * t_.channel + dot(at, t_.pixel));
+    return reinterpret_cast<const Vec*>(static_cast<float*>(t_.data) + v * t_.channel + dot(at, t_.pixel));
   }
   // An odd size leaves a last slice or row in no window.
   QK_INLINE bool is_pooled(const Axes& at) const {

@@ -12,9 +12,10 @@ class Prefetcher {
  public:
   void clear() { spans_.clear(), next_ = 0, at_ = end_ = 0; }
 
-  void add(const float* begin, Index count) {
+  template <class T>
+  void add(const T* begin, Index count) {
     const auto address = reinterpret_cast<std::uintptr_t>(begin);
-    spans_.push_back({address / LINE * LINE, address + count * sizeof(float)});
+    spans_.push_back({address / LINE * LINE, address + count * sizeof(T)});
   }
 
   // Asks for as many lines as memory delivers in `cycles`. More would stall the arithmetic.

@@ -24,6 +24,14 @@ Axes each_axis(F f) {
   return {f(0), f(1), f(2), f(3)};
 }
 
+template <class F>
+void for_each_position(const Axes& extent, F f) {
+  for (Index n = 0; n < extent[0]; ++n)
+    for (Index d = 0; d < extent[1]; ++d)
+      for (Index h = 0; h < extent[2]; ++h)
+        for (Index w = 0; w < extent[3]; ++w) f(Axes{n, d, h, w});
+}
+
 struct Range {
   Index begin, end;
   Index size() const { return end - begin; }
@@ -48,17 +56,25 @@ struct Convolution {
   Axes filter() const { return {sources, kernel[1], kernel[2], kernel[3]}; }
 };
 
+// A weight gradient is summed in three levels (a box, this many boxes, all), which bounds its rounding.
+constexpr Index BOXES_PER_SUM = 64;
+
+// The paired form is the direct one on pairs of bfloat16.
+enum class Form { direct, paired, winograd, thin };
+
 struct Tiling {
-  bool winograd;
+  Form form;
   bool aligned;   // boxes start at multiples of their size, as pooling needs
-  bool trim;      // skip the taps that fall on padding; for the direct form with no `up`
+  bool trim;      // skip the taps that fall on padding; for the direct and paired forms with no `up`
   Axes box;       // result pixels that go through the cache together; whole tiles and whole strides
-  Index chunks;   // pieces of a group's result channels that a box computes in turn
+  Index chunks;   // pieces of a group's result channels that a box computes in turn; if thin, of groups
   Index splits;   // jobs that share those chunks
   Index slabs;    // partial sums of the weight's gradient
   bool stream;    // store the result past the cache
   bool prefetch;  // the tensors come from memory, not from a cache
   int threads;
+
+  bool is(Form other) const { return form == other; }
 };
 
 // The pointwise layers after a convolution, as qkernels/backends/blocks.py defines them. Pointers may be
@@ -76,13 +92,14 @@ struct Tail {
   float* statistics;     // two rows, to be written
 };
 
-// Strides count floats. The channels are `parts` blocks of `groups` blocks. A packed tensor has the planes'
-// own layout, (batch, vectors, pixels, lanes), and `channel` leads from one vector to the next.
+// Strides count elements. The channels are `parts` blocks of `groups` blocks. A packed tensor has the planes'
+// own layout, (batch, vectors, pixels, lanes) in float32, and `channel` leads from one vector to the next.
 //
 // A tail is applied on the way. Writing runs it forwards. Reading runs it backwards if it has activations,
 // and otherwise applies only its affine.
 struct Tensor {
-  float* data;
+  void* data;
+  bool bfloat16;
   Index part, group, channel;
   Axes pixel;
   bool packed = false;
@@ -91,7 +108,8 @@ struct Tensor {
 
 // Null for none. It has one value per result channel, in the same order.
 struct Bias {
-  float* data;
+  void* data;
+  bool bfloat16;
   Index stride;
 };
 

@@ -56,7 +56,7 @@ QK_INLINE Vec splat(float value) { return value - Vec{}; }
 template <int PARTS>
 QK_INLINE Vec repeat(const float* from) {
   if constexpr (PARTS == 1) return splat(*from);
-  if constexpr (PARTS == LANES) return *reinterpret_cast<const Vec*>(from);
+  if constexpr (PARTS == LANES) return *reinterpret_cast<const LooseVec*>(from);
 #if defined(__AVX512F__)
   return _mm512_maskz_broadcast_f32x4(0xffff, _mm_load_ps(from));
 #elif defined(__AVX2__)
@@ -212,6 +212,10 @@ QK_INLINE void transpose(Vec (&v)[LANES]) {
 
 // (r r …) (i i …) (j j …) (k k …) to (r i j k r i j k …), and back.
 QK_INLINE void interleave(Vec (&)[1]) {}
+QK_INLINE void interleave(Vec (&v)[2]) {
+  const Vec a = v[0], b = v[1];
+  v[0] = shuffle<Zip<0>>(a, b), v[1] = shuffle<Zip<1>>(a, b);
+}
 QK_INLINE void interleave(Vec (&v)[4]) {
   unroll<2>([&](auto) QK_LAMBDA {
     const Vec a = v[0], b = v[1], c = v[2], d = v[3];
@@ -220,6 +224,10 @@ QK_INLINE void interleave(Vec (&v)[4]) {
   });
 }
 QK_INLINE void separate(Vec (&)[1]) {}
+QK_INLINE void separate(Vec (&v)[2]) {
+  const Vec a = v[0], b = v[1];
+  v[0] = shuffle<Unzip<0>>(a, b), v[1] = shuffle<Unzip<1>>(a, b);
+}
 QK_INLINE void separate(Vec (&v)[4]) {
   unroll<2>([&](auto) QK_LAMBDA {
     const Vec a = v[0], b = v[1], c = v[2], d = v[3];

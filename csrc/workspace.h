@@ -15,7 +15,8 @@ struct Pass {
   Pass(const Convolution& c, const Tiling& t, Tensor source, Tensor weight, Tensor result)
       : conv(c),
         tiling(t),
-        mix_points(t.winograd && c.sheets() > 1),
+        transformed(t.is(Form::winograd)),
+        mix_points(transformed && c.sheets() > 1),
         source(source, c.source_size, c.groups, c.source_channels(),
                mix_points ? Mixer() : Mixer(c.source_mix)),
         weight(weight, c.filter(), c.groups, c.results, Mixer(c.weight_mix)),
@@ -23,9 +24,9 @@ struct Pass {
         source_points(mix_points ? Mixer(c.source_mix) : Mixer()),
         result_points(mix_points ? Mixer(c.result_mix) : Mixer()),
         sheets(c.sheets()),
-        points(t.winograd ? PATCH * PATCH : 1),
+        points(transformed ? PATCH * PATCH : 1),
         filter_slots(volume(c.filter())),
-        filter_items(t.winograd ? filter_slots / 9 : filter_slots),
+        filter_items(transformed ? filter_slots / (c.kernel[2] * c.kernel[3]) : filter_slots),
         vectors(this->result.vectors()),
         chunk_vectors(ceil_div(vectors, t.chunks)),
         split_vectors(std::min(vectors, chunk_vectors * ceil_div(t.chunks, t.splits))),
@@ -44,6 +45,7 @@ struct Pass {
 
   const Convolution& conv;
   const Tiling& tiling;
+  const bool transformed;  // by Winograd's form
   // A mix commutes with the transforms. One that doubles the data goes on the side of the products.
   const bool mix_points;
   const Operand<PARTS> source, weight, result;
@@ -51,6 +53,16 @@ struct Pass {
   const Index sheets, points, filter_slots, filter_items, vectors, chunk_vectors, split_vectors, boxes;
   Window filter;
 };
+
+// Makes row i of rows 2i and 2i + 1, in place, where `values` come in rows of `length`.
+inline void pair_rows(Vec* values, Index count, Index length, Index pitch) {
+  for (Index row = 0; 2 * row * length < count; ++row) {
+    const Vec *const first = values + 2 * row * pitch, *const second = first + pitch;
+    const Index left = count - 2 * row * length;
+    for (Index i = 0; i < std::min(length, left); ++i)
+      values[row * pitch + i] = paired(first[i], length + i < left ? second[i] : Vec{});
+  }
+}
 
 inline winograd::Square points_of(const Planes& planes, Index v, Index sheet = 0, Index item = 0) {
   return {planes.at(v, sheet) + item, PATCH * planes.point, planes.point, planes.sheet};
@@ -61,20 +73,30 @@ template <int PARTS>
 class FilterPacker {
  public:
   FilterPacker(const Pass<PARTS>& pass, Scratch& scratch) : p_(pass) {
-    if (p_.tiling.winograd)
+    if (p_.transformed)
       taps_ = filter_planes(scratch, p_.weight.batch(p_.filter), p_.sheets, 1, p_.filter_slots);
   }
 
   void pack(Index group, Range vectors, Planes to) const {
-    if (!p_.tiling.winograd) return p_.weight.gather(p_.filter, group, vectors, to);
-    const Index turn = p_.conv.step[3];  // -1 turns the filter half a circle, for an input gradient
+    if (!p_.transformed) {
+      p_.weight.gather(p_.filter, group, vectors, to);
+      const Index row = LANES / PARTS * volume(p_.conv.kernel);  // the taps of one vector of sources
+      if (p_.tiling.is(Form::paired))
+        for (Index v = 0; v < vectors.size(); ++v) pair_rows(to.at(v), p_.filter_slots, row, row);
+      return;
+    }
+    const Index side = p_.conv.kernel[3], area = side * side;
+    const Index turn = p_.conv.step[3] < 0 ? -1 : 1;  // half a circle, for an input gradient
     in_batches(vectors, p_.weight.batch(p_.filter), [&](Index first, Range batch) {
       p_.weight.gather(p_.filter, group, batch, taps_);
-      for (Index v = 0; v < batch.size(); ++v)
-        for (Index s = 0; s < p_.sheets; ++s)
-          for (Index item = 0; item < p_.filter_items; ++item)
-            winograd::transform<winograd::Filter>({taps_.at(v, s) + 9 * item + 4 - 4 * turn, 3 * turn, turn},
-                                                  points_of(to, first + v, s, item));
+      winograd::with_transforms(p_.conv, [&](auto t) {
+        for (Index v = 0; v < batch.size(); ++v)
+          for (Index s = 0; s < p_.sheets; ++s)
+            for (Index item = 0; item < p_.filter_items; ++item)
+              winograd::transform<typename decltype(t)::Filter>(
+                  {taps_.at(v, s) + area * item + area / 2 * (1 - turn), side * turn, turn},
+                  points_of(to, first + v, s, item));
+      });
     });
   }
 
@@ -93,7 +115,7 @@ class Workspace {
         box_(pass.conv, pass.tiling, LANES, gradient),
         sources_(image_planes(scratch, p_.source.vectors(), p_.sheets, p_.points, box_.source_items)),
         results_(image_planes(scratch, p_.chunk_vectors, p_.sheets, p_.points, box_.result_items)) {
-    if (p_.tiling.winograd)
+    if (p_.transformed)
       pixels_ = filter_planes(scratch, PARTS, 1, 1, std::max(box_.source_slots, box_.result_slots));
   }
 
@@ -118,7 +140,11 @@ class Workspace {
 
   void load_sources() {
     const Range all{0, p_.source.vectors()};
-    if (!p_.tiling.winograd) return p_.source.gather(box_.source, group_, all, sources_);
+    if (!p_.transformed) {
+      p_.source.gather(box_.source, group_, all, sources_);
+      if (p_.tiling.is(Form::paired)) pair_sources();
+      return;
+    }
 
     zeros_.clear();
     if (!gradient_) zeros_ = box_.source.inside;
@@ -127,7 +153,7 @@ class Workspace {
       for_each_plane(batch, [&](Index v, Vec* pixels) {
         const auto not_zero = [&](std::int32_t slot) { return !is_zero(pixels[slot]); };
         zeros_.erase(std::remove_if(zeros_.begin(), zeros_.end(), not_zero), zeros_.end());
-        to_points<winograd::Source>(pixels, box_.source_pitch[2], box_.source_tiles,
+        to_points<winograd::Source>(square(pixels, box_.source_pitch), box_.source_tiles,
                                     points_of(sources_, first + v), p_.source_points);
       });
     });
@@ -151,11 +177,14 @@ class Workspace {
       if (epilogue_) return epilogue_->store(group_, some, from, p_.result.mixer(), added);
       p_.result.scatter(box_.result, group_, some, from, added, p_.tiling.stream);
     };
-    if (!p_.tiling.winograd) return store(vectors, results_, bias);
+    if (!p_.transformed) return store(vectors, results_, bias);
     in_batches(vectors, epilogue_ ? epilogue_->batch() : p_.result.batch(box_.result),
                [&](Index first, Range batch) {
                  for_each_plane(batch, [&](Index v, Vec* pixels) {
-                   from_points(points_of(results_, first + v), pixels);
+                   winograd::with_transforms(p_.conv, [&](auto t) {
+                     from_points<typename decltype(t)::Result>(points_of(results_, first + v),
+                                                               square(pixels, box_.result_pitch));
+                   });
                    // Rounding leaks from a tile's other pixels into a zero background. A product keeps a
                    // weight's NaN.
                    for (const auto slot : *silent_) pixels[slot] *= 0;
@@ -166,17 +195,41 @@ class Workspace {
 
   // Reads the gradient of the results, and adds up each channel in `sums`.
   void load_results(Range vectors, Vec* sums) {
-    if (!p_.tiling.winograd) return p_.result.gather(box_.result, group_, vectors, results_, sums);
+    if (!p_.transformed) {
+      p_.result.gather(box_.result, group_, vectors, results_, sums);
+      if (p_.tiling.is(Form::paired))
+        pair_pixels(results_, vectors.size(), box_.result_slots, box_.result_pitch[box_.pair_axis]);
+      return;
+    }
     in_batches(vectors, p_.result.batch(box_.result), [&](Index first, Range batch) {
       p_.result.gather(box_.result, group_, batch, pixels_, sums + first);
       for_each_plane(batch, [&](Index v, Vec* pixels) {
-        to_points<winograd::ResultGradient>(pixels, box_.result_pitch[2], box_.result_tiles,
-                                            points_of(results_, first + v), p_.result_points);
+        winograd::with_transforms(p_.conv, [&](auto t) {
+          to_points<typename decltype(t)::ResultGradient>(square(pixels, box_.result_pitch),
+                                                          box_.result_tiles, points_of(results_, first + v),
+                                                          p_.result_points);
+        });
       });
     });
   }
 
  private:
+  // A pair holds two terms of a sum: two channels in a convolution, and two pixels in a weight's gradient.
+  void pair_sources() const {
+    const Index vectors = p_.source.vectors(), slots = box_.source_slots, axis = box_.pair_axis;
+    if (!gradient_) return pair_rows(sources_.data, vectors * slots, slots, sources_.vector);
+    pair_pixels(sources_, vectors, slots, box_.source_pitch[axis] * p_.conv.down[axis]);
+  }
+
+  static void pair_pixels(const Planes& planes, Index vectors, Index slots, Index apart) {
+    for (Index v = 0; v < vectors; ++v)
+      for (Vec *at = planes.at(v), *end = at + slots - apart; at < end; ++at) *at = paired(*at, at[apart]);
+  }
+
+  winograd::Square square(Vec* pixels, const Axes& pitch) const {
+    return {pixels, box_.gap[2] * pitch[2], box_.gap[3]};
+  }
+
   template <class F>
   void for_each_plane(Range batch, F f) const {
     for (Index v = 0; v < batch.size(); ++v) f(v, pixels_.at(v));
@@ -194,28 +247,30 @@ class Workspace {
           multiply({at(a), at(b), at(c), b.vector * LANES, c.vector * LANES}, add, ahead_);
         }
     };
+    if (p_.tiling.is(Form::paired))
+      return each_product(Multiplier<PARTS, HAS_PAIRS>(rows, terms, vectors.size()), sources_, 0);
     if (!p_.conv.depthwise) return each_product(Multiplier<PARTS>(rows, terms, vectors.size()), sources_, 0);
     const Multiplier<LANES> lane_by_lane(rows, terms, 1);
     for (Index v = 0; v < vectors.size(); ++v) each_product(lane_by_lane, sources_.from(vectors.begin), v);
   }
 
   template <class T>
-  __attribute__((noinline)) void to_points(Vec* pixels, Index row, const Table& tiles, winograd::Square to,
+  __attribute__((noinline)) void to_points(winograd::Square pixels, const Table& tiles, winograd::Square to,
                                            const Mixer& mixer) {
     mixer.visit<PARTS>([&](const auto mix) QK_LAMBDA {
       for (const Pair tile : tiles) {
         ahead_.advance(TRANSFORM_CYCLES * mix.SHEETS);
-        winograd::transform<T>({pixels + tile.first, row, 1}, to.moved(tile.second), Unmixed{}, mix);
+        winograd::transform<T>(pixels.moved(tile.first), to.moved(tile.second), Unmixed{}, mix);
       }
     });
   }
 
-  __attribute__((noinline)) void from_points(winograd::Square from, Vec* pixels) {
+  template <class T>
+  __attribute__((noinline)) void from_points(winograd::Square from, winograd::Square pixels) {
     p_.result_points.template visit<PARTS>([&](const auto mix) QK_LAMBDA {
       for (const Pair tile : box_.result_tiles) {
         ahead_.advance(TRANSFORM_CYCLES * mix.SHEETS);
-        winograd::transform<winograd::Result>(from.moved(tile.second),
-                                              {pixels + tile.first, box_.result_pitch[2], 1}, mix);
+        winograd::transform<T>(from.moved(tile.second), pixels.moved(tile.first), mix);
       }
     });
   }

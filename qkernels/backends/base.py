@@ -37,9 +37,9 @@ class Plan(ABC):
     @abstractmethod
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
 
-    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
+    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
         """`y` is a slice of a tensor's channels, in the problem's layout."""
-        y.copy_(self.forward(x, weight, None))
+        y.copy_(self.forward(x, weight, bias))
 
     @abstractmethod
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

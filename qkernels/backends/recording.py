@@ -64,8 +64,8 @@ class RecordingPlan(Plan):
         self._note("forward")
         return result
 
-    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        self.inner.forward_into(x, weight, y)
+    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
+        self.inner.forward_into(x, weight, y, bias)
         self._note("forward")
 
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

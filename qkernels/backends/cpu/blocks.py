@@ -14,17 +14,17 @@ from ...problem import Sizes, dense_strides
 from ..base import Gradients
 from ..blocks import Block, BlockPlan, Image, Keep
 from . import library
-from .lowering import axes, lower, skips
-from .passes import Planned, plain, plan_pass, run, sampled
-from .tiling import Layout
+from .boxes import Layout
+from .lowering import axes, lower
+from .passes import Planned, plain, plan_pass, run, sampling
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _packed(tensor: Tensor, tail: Any = None) -> tuple[Any, ...]:
-    return tensor.data_ptr(), tensor.stride()[:-1], True, tail
+def _packed(tensor: Tensor, tail: Any = None, factors: Sizes | None = None) -> tuple[Any, ...]:
+    return *plain(tensor, factors or (1,) * (tensor.dim() - 1))[:2], True, tail
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -41,7 +41,7 @@ class KernelBlockPlan(BlockPlan):
             library.instruction_sets()[instruction_set].lanes,
         )
         self._calls: dict[str, Planned] = {}
-        self._skips, self._pool = skips(block.problem), axes(block.pool)
+        self._sampling, self._pool = sampling(block.problem), axes(block.pool)
         self._output_shape, conv = block.output_shape, lower(block.problem, False)
         per_group = (conv.results if conv.depthwise else conv.sources, conv.results)
         parts = block.problem.product.parts
@@ -84,12 +84,14 @@ class KernelBlockPlan(BlockPlan):
         )
 
     def _source(self, x: Image) -> tuple[Any, ...]:
-        values = sampled(x.values, self._skips)
         if not self.block.private_input:
-            return plain(values)
-        if x.affine is None:
-            return _packed(values)
-        return _packed(values, library.module().Tail(1, 1, 0, axes(()), x.affine.data_ptr(), 3, 0, 0, 0, 0))
+            return plain(x.values, self._sampling)
+        tail = (
+            None
+            if x.affine is None
+            else library.module().Tail(1, 1, 0, axes(()), x.affine.data_ptr(), 3, 0, 0, 0, 0)
+        )
+        return _packed(x.values, tail, self._sampling)
 
     def _new_output(self, tail: Any) -> tuple[Image, tuple[Any, ...]]:
         shape = self._output_shape

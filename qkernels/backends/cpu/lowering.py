@@ -32,7 +32,7 @@ def axes(spatial: Sizes, batch: int = 1, missing: int = 1) -> Sizes:
 def skips(p: Problem) -> Sizes:
     """The stride on each spatial axis where a kernel of one tap just samples the input, and 1 elsewhere.
 
-    A view takes that stride, so the pixels in between are never copied.
+    The source's strides take it, so the pixels in between are never copied.
     """
     windows = zip(p.stride, p.kernel, p.padding, strict=True)
     return tuple(stride if (taps, pad) == (1, 0) else 1 for stride, taps, pad in windows)
@@ -42,7 +42,10 @@ def lower(p: Problem, adjoint: bool) -> Convolution:
     """The input's gradient, or else the forward convolution, which also describes the weight's gradient."""
     product, sign = (p.product.adjoint, -1) if adjoint else (p.product, 1)
     skipped = axes(() if adjoint else skips(p))
-    input_size, output_size = (axes(shape[2:], shape[0]) for shape in (p.input_shape, p.output_shape))
+    # A linear layer's rows are one row of pixels.
+    input_size, output_size = (
+        axes(s[2:], s[0]) if p.kernel else axes(s[:1]) for s in (p.input_shape, p.output_shape)
+    )
     input_size = tuple(-(-size // skip) for size, skip in zip(input_size, skipped, strict=True))
     stride = tuple(step // skip for step, skip in zip(axes(p.stride), skipped, strict=True))
 

@@ -1,5 +1,6 @@
 """Allocates each pass's results and hands the tensors' addresses to the kernels."""
 
+from operator import mul
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,9 @@ from torch import Tensor
 from ...problem import Problem, Sizes
 from ..base import Plan
 from . import library
+from .boxes import Layout
 from .lowering import lower, skips
-from .tiling import Layout, Planner
+from .tiling import Planner
 
 
 class Planned(NamedTuple):
@@ -21,23 +23,24 @@ def plan_pass(problem: Problem, stage: str, layout: Layout, instruction_set: str
     compiled, kernels = library.module(), library.instruction_sets()[instruction_set]
     adjoint = stage == "input_grad"
     conv = lower(problem, adjoint)
+    bfloat16 = problem.dtype == torch.bfloat16
+    layout = layout._replace(pairs=bfloat16 and instruction_set == "avx512" and compiled.multiplies_pairs())
     tiling = Planner(conv, stage == "weight_grad", layout, kernels.lanes, threads).best()
     # A depthwise weight's first axis has the result's channels in either direction.
     swapped = adjoint and not conv.depthwise
-    call = compiled.Call(kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), swapped)
-    return Planned(call, f"cpu {'winograd' if tiling.winograd else 'direct'} {instruction_set}")
+    call = compiled.Call(kernels, compiled.Convolution(*conv), compiled.Tiling(*tiling), swapped, bfloat16)
+    return Planned(call, f"cpu {tiling.form.name.lower()} {instruction_set}")
 
 
-def sampled(x: Tensor, steps: Sizes) -> Tensor:
-    """The pixels that `lowering.skips` leaves."""
-    if max(steps, default=1) == 1:
-        return x
-    return x[:, :, *(slice(None, None, step) for step in steps)]
+def sampling(problem: Problem) -> Sizes | None:
+    """The factors on an input's strides that leave out what `lowering.skips` does; None if it is nothing."""
+    return (1, 1, *skips(problem)) if max(skips(problem), default=1) > 1 else None
 
 
-def plain(tensor: Tensor) -> tuple[Any, ...]:
+def plain(tensor: Tensor, factors: Sizes | None = None) -> tuple[Any, ...]:
     """An `Image` of csrc/module.cpp."""
-    return tensor.data_ptr(), tensor.stride(), False, None
+    strides = tuple(map(mul, tensor.stride(), factors)) if factors else tensor.stride()
+    return tensor.data_ptr(), strides, False, None
 
 
 def run(
@@ -51,13 +54,14 @@ class KernelPlan(Plan):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
         self._calls: dict[tuple[str, str, int], Planned] = {}
-        self._skips = skips(problem)
+        self._sampling = sampling(problem)
 
     def _planned(self, stage: str) -> Planned:
         """The instruction set and the thread count may change between calls."""
         key = stage, library.instruction_set(), torch.get_num_threads()
         if key not in self._calls:
-            self._calls[key] = plan_pass(self.problem, stage, Layout(self.problem.channels_last), *key[1:])
+            layout = Layout(self.problem.channels_last or not self.problem.kernel)
+            self._calls[key] = plan_pass(self.problem, stage, layout, *key[1:])
         return self._calls[key]
 
     def form(self, stage: str) -> str:
@@ -65,11 +69,11 @@ class KernelPlan(Plan):
 
     def forward(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         y = self.problem.new_output()
-        run(self._planned("forward").call.convolve, plain(sampled(x, self._skips)), weight, bias, plain(y))
+        self.forward_into(x, weight, y, bias)
         return y
 
-    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor) -> None:
-        run(self._planned("forward").call.convolve, plain(sampled(x, self._skips)), weight, None, plain(y))
+    def forward_into(self, x: Tensor, weight: Tensor, y: Tensor, bias: Tensor | None = None) -> None:
+        run(self._planned("forward").call.convolve, plain(x, self._sampling), weight, bias, plain(y))
 
     def input_grad(self, dy: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dx = self.problem.new_input()
@@ -78,11 +82,5 @@ class KernelPlan(Plan):
 
     def weight_grad(self, x: Tensor, dy: Tensor, with_bias: bool) -> tuple[Tensor, Tensor | None]:
         dw, db = self.problem.new_weight(), self.problem.new_bias() if with_bias else None
-        run(
-            self._planned("weight_grad").call.weight_gradient,
-            plain(sampled(x, self._skips)),
-            dw,
-            db,
-            plain(dy),
-        )
+        run(self._planned("weight_grad").call.weight_gradient, plain(x, self._sampling), dw, db, plain(dy))
         return dw, db
