@@ -79,11 +79,12 @@ EDGES = [
     Case("1024-channels", 8, 1024, 1024, (10, 10)),
     Case("1024-channels-batch-1", 1, 1024, 1024, (7, 7)),
     Case("1024-channels-1x1", 4, 1024, 1024, (12, 12), **POINTWISE),
-    Case("2048-image", 1, 16, 16, (2048, 2048)),
-    Case("2048-image-one-quaternion", 1, 4, 4, (2048, 2048)),
+    Case("2048-image", 1, 4, 8, (2048, 2048)),
+    Case("16-channels", 1, 16, 16, (700, 700)),
     Case("5x5-wide", 2, 192, 192, (30, 30), kernel=5, padding=2),
     Case("5x5-one-quaternion", 4, 4, 4, (180, 180), kernel=5, padding=2),
     Case("7x7-wide", 1, 160, 160, (40, 40), kernel=7, padding=3),
+    Case("stride-2-one-quaternion", 8, 4, 8, (128, 128), stride=2, **HAMILTON),
     Case("stride-2-narrow", 8, 16, 32, (120, 120), stride=2),
     Case("stride-2-wide", 4, 512, 512, (18, 18), stride=2),
     Case("stride-2-volume", 1, 32, 64, (30, 30, 30), stride=2),
@@ -92,10 +93,16 @@ EDGES = [
     Case("depthwise-7x7", 8, 96, 96, (40, 40), kernel=7, padding=3, groups=24),
     Case("depthwise-stride-2", 8, 96, 96, (60, 60), stride=2, groups=24),
     Case("small-groups", 8, 256, 256, (28, 28), groups=32),
-    Case("long-signal", 1, 32, 32, (400_000,)),
-    Case("long-signal-one-quaternion", 1, 4, 4, (1_000_000,), kernel=15, padding=7),
+    Case("long-signal", 1, 32, 32, (200_000,)),
+    Case("long-signal-one-quaternion", 1, 4, 4, (500_000,), kernel=15, padding=7),
     Case("long-signal-dilated", 1, 64, 64, (50_000,), dilation=512, padding=512),
     Case("long-signal-stride-5", 2, 4, 128, (160_000,), kernel=10, stride=5, padding=0),
     Case("long-signal-depthwise", 2, 128, 128, (10_000,), kernel=31, padding=15, groups=32),
     Case("narrow-linear", 100_000, 8, 8, ()),
+]
+
+_NAMED = {case.name: case for cases in (*ROWS.values(), EDGES) for case in cases}
+SIXTEEN_BITS = [
+    _NAMED[name]
+    for name in ["tiny", "qcnn-3", "batch-1", "one-quaternion", "1024-channels", "1x1", "5x5", "7x7-wide", "strided", "depthwise-3x3", "signal", "linear", "hamilton-128", "hamilton-1x1"]
 ]

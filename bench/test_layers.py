@@ -1,4 +1,6 @@
-"""Single layers: on the CPU in float32, and on a GPU if there is one."""
+"""Single layers: on the CPU, and on a GPU if there is one."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +8,7 @@ import torch
 import qkernels
 
 from . import gpu_cases
-from .cpu_cases import ROWS
+from .cpu_cases import EDGES, ROWS, SIXTEEN_BITS
 from .harness import contenders
 
 
@@ -16,6 +18,19 @@ from .harness import contenders
 def test_cpu(compete, compiled, title, case):
     assert qkernels.backends.availability()["cpu"] is None, "the C++ kernels are not installed"
     compete(title, case.name, case.flops, *contenders(case, compiled=compiled))
+
+
+@pytest.mark.parametrize("case", EDGES, ids=str)
+@pytest.mark.parametrize("threads", sorted({1, torch.get_num_threads()}))
+def test_edge(compete, request, threads, case):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(threads)
+    compete(f"Edges, {threads} thread{'s' * (threads > 1)}", case.name, case.flops, *contenders(case))
+
+
+@pytest.mark.parametrize("case", SIXTEEN_BITS, ids=str)
+def test_bfloat16(compete, case):
+    compete("bfloat16", case.name, case.flops, *contenders(case, torch.bfloat16))
 
 
 # The other GPU calls take minutes to compile; bench.gpu_report compiles them side by side.

@@ -1,24 +1,12 @@
 """Times rival callables against each other."""
 
 import statistics
-import time
 
-import torch
+from qkernels.models.timing import seconds_per_call
 
 ROUNDS = {"cpu": 7, "cuda": 9}
 # A rival this many times slower than the best in a first look is not timed further.
 HOPELESS = 2.0
-
-
-def seconds_per_call(step, calls, device):
-    """Wall time of back-to-back calls, so the host's time and the device's both count."""
-    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
-    wait()
-    start = time.perf_counter()
-    for _ in range(calls):
-        step()
-    wait()
-    return (time.perf_counter() - start) / calls
 
 
 def race(ours, rivals, device="cpu", burst=0.02):

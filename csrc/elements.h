@@ -87,7 +87,7 @@ inline void write(const Bias& bias, Index channel, float value) {
   if (bias.data) with_elements(bias, [&](auto* data) { data[channel * bias.stride] = value; });
 }
 
-// A pair is two bfloat16 in one lane. These instructions run only where module.cpp has found them.
+// A pair is two bfloat16 in one lane. The planner chooses these instructions only if the processor has them.
 #ifdef __AVX512F__
 constexpr bool HAS_PAIRS = true;
 

@@ -41,15 +41,6 @@ std::vector<std::pair<std::string, Kernels>> instruction_sets() {
   return sets;
 }
 
-// Whether the "avx512" set may run the paired form.
-bool multiplies_pairs() {
-#ifdef __x86_64__
-  return __builtin_cpu_supports("avx512bf16");
-#else
-  return false;
-#endif
-}
-
 using Address = std::uintptr_t;
 using Strides = std::vector<Index>;  // as PyTorch gives them: two leading axes, then up to three spatial
 
@@ -165,7 +156,6 @@ PYBIND11_MODULE(_qkernels_cpu, m) {
       .def("pack", &Call::pack, Unlocked())
       .def("gradient_sums", &Call::gradient_sums, Unlocked());
   m.def("instruction_sets", &instruction_sets);
-  m.def("multiplies_pairs", &multiplies_pairs);
   m.def("use_openmp", &use_openmp);
   m.def("take_scratch_peak", &take_scratch_peak);
 }

@@ -17,6 +17,8 @@ def cases(draw, widest=21, sizes=(70, 21, 9)):
     plain = draw(st.booleans())  # stride 1 and 3×3 or 5×5, which have code of their own
     dims = draw(st.integers(2, 3) if plain else st.integers(0, 3))
 
+    ones = (1,) * dims
+
     def axes(low, high):
         return draw(st.tuples(*[st.integers(low, high)] * dims))
 
@@ -27,10 +29,10 @@ def cases(draw, widest=21, sizes=(70, 21, 9)):
         "drawn", draw(st.integers(1, 4)), inputs, outputs, size, kernel, axes(1, 4), padding, axes(1, 3)
     )
     if plain:
-        side, dilation = draw(st.sampled_from([3, 3, 5])), draw(st.sampled_from([1, 1, case.dilation]))
+        side, dilation = draw(st.sampled_from([3, 3, 5])), draw(st.sampled_from([ones, ones, case.dilation]))
         case = replace(case, kernel=(*kernel[:-2], side, side), stride=1, dilation=dilation)
     elif draw(st.booleans()):
-        case = replace(case, stride=1)
+        case = replace(case, stride=ones)
     case = replace(
         case,
         groups=groups,

@@ -132,10 +132,11 @@ def test_offsets_past_two_to_the_31(axis):
     check(case, "cpu", (far.copy_(x.detach()).requires_grad_(), weight, bias, dy))
 
 
-def test_only_an_unforced_call_is_left_to_pytorch():
-    problem = Case("narrow", 1, 4, 4, (256, 256), kernel=1, padding=0).problem(channels_last=True)
-    assert cpu.plan(problem, forced=False).form("forward") == "torch dense"
-    assert cpu.plan(problem, forced=True).form("forward").startswith("cpu direct")
+def test_matrix_units_get_unforced_sixteen_bit_calls(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True, "avx512_bf16": False})
+    calls = [(torch.bfloat16, False), (torch.bfloat16, True), (torch.float32, False)]
+    forms = [cpu.plan(CASE.problem(dtype), forced).form("forward") for dtype, forced in calls]
+    assert [form.split()[0] for form in forms] == ["torch", "cpu", "cpu"]
 
 
 def test_an_unknown_instruction_set_names_the_usable_ones():

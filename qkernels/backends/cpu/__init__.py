@@ -27,7 +27,7 @@ def refusal(problem: Problem) -> str | None:
 
 def plan(problem: Problem, forced: bool) -> Plan:
     # Intel's matrix units multiply 16-bit numbers many times faster than vectors do, and PyTorch uses them.
-    if problem.dtype != torch.float32 and torch.cpu._is_amx_tile_supported() and not forced:
+    if problem.dtype != torch.float32 and torch.cpu.get_capabilities().get("amx_bf16") and not forced:
         return stock.plan(problem)
     return WidenedPlan(problem) if problem.dtype == torch.float16 else KernelPlan(problem)
 

@@ -24,7 +24,8 @@ def plan_pass(problem: Problem, stage: str, layout: Layout, instruction_set: str
     adjoint = stage == "input_grad"
     conv = lower(problem, adjoint)
     bfloat16 = problem.dtype == torch.bfloat16
-    layout = layout._replace(pairs=bfloat16 and instruction_set == "avx512" and compiled.multiplies_pairs())
+    if bfloat16 and instruction_set == "avx512" and torch.cpu.get_capabilities()["avx512_bf16"]:
+        layout = layout._replace(pairs=True)
     tiling = Planner(conv, stage == "weight_grad", layout, kernels.lanes, threads).best()
     # A depthwise weight's first axis has the result's channels in either direction.
     swapped = adjoint and not conv.depthwise
