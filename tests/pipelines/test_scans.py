@@ -123,6 +123,16 @@ def test_a_percent_sign_crashes_nothing(tmp_path):
         np.testing.assert_array_equal(scans.read(folder / name).voxels, head())
 
 
+def test_the_sform_comes_first_unless_the_qform_is_its_mirror_image(tmp_path):
+    image = nibabel.Nifti1Image(head(), AFFINE)
+    image.header.set_qform(OBLIQUE, "scanner")
+    image.to_filename(tmp_path / "a.nii")
+    np.testing.assert_allclose(scans.read(tmp_path / "a.nii").affine, AFFINE)
+    image.header.set_qform(np.diag([-1, 1, 1, 1]) @ AFFINE, "scanner")
+    image.to_filename(tmp_path / "a.nii")
+    refused(tmp_path / "a.nii", "left and right are unknown")
+
+
 def test_a_wrong_checksum_is_refused(tmp_path):
     path = save(tmp_path / "a.nii.gz", head(shape=(40, 40, 40)))
     content = bytearray(path.read_bytes())

@@ -99,6 +99,7 @@ def test_a_row_keeps_its_cells_and_its_number(tmp_path):
     [
         ("", "no row with a `path` cell"),
         ("file,group\na.nii,x\n", "no row with a `path` cell"),
+        ("path\xa0,group\na.nii,x\n".encode("cp1252"), "not in the encoding UTF-8"),
         (b"PK\x03\x04\x81\x00\x8d" * 50, "not plain text"),
         ("path,group\n\n", "no rows under its header"),
         ("path,age,sex\na.nii,3,F\n", r"no label column 'group'.*\(age, sex\)"),

@@ -69,6 +69,12 @@ def repeats(parts: dict[str, list[Row]], digests: Sequence[str]) -> list[str]:
     return faults if leak else []
 
 
+def subject_of(row: Row) -> str:
+    """Equal for one person's rows: the subject's cell, or else a BIDS file name's. Empty if unknown."""
+    named = _BIDS_NAME.match(row.path.name)
+    return _meant(row.subject or (named[0] if named else ""))
+
+
 def _meant(text: str) -> str:
     """Equal for cells that differ only as typists and programs make them: `F` and `f`, or `1` and `1.0`."""
     return re.sub(r"^([+-]?\d+)[.,]0+$", r"\1", " ".join(normalize("NFKC", text).casefold().split()))
@@ -130,8 +136,7 @@ def _groups(rows: Sequence[Row], images: Sequence[Hashable], free: Sequence[int]
     tied = DisjointSet(free)
     firsts: dict[Hashable, int] = {}
     for n in free:
-        named = _BIDS_NAME.match(rows[n].path.name)
-        for key in filter(None, (images[n], _meant(rows[n].subject or (named[0] if named else "")))):
+        for key in filter(None, (images[n], subject_of(rows[n]))):
             tied.merge(n, firsts.setdefault(key, n))
     return sorted(map(sorted, tied.subsets()), key=lambda group: min(str(rows[n].path) for n in group))
 

@@ -121,6 +121,13 @@ def _by_nibabel(path: Path) -> Header:
     affine = np.array(image.affine, float)
     if isinstance(image.header, nibabel.Nifti1Header):
         affine[:3] *= _MILLIMETRES.get(int(image.header["xyzt_units"]) % 8, 1)
+        # With a sform, nibabel ignores the qform, whose handedness is the sign of pixdim[0].
+        both = image.header["sform_code"] and image.header["qform_code"]
+        if both and image.header["pixdim"][0] * np.linalg.det(affine) < 0:
+            raise Unusable(
+                "has a qform and a sform that mirror each other, so left and right are unknown: "
+                "copy the correct one over the other"
+            )
 
     def voxels() -> np.ndarray:
         with nibabel.openers.ImageOpener(image.file_map["image"].filename) as file:

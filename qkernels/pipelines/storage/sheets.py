@@ -120,8 +120,9 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
             if header := next((names for names in headers if "path" in names), None):
                 found.append((reader.line_num, separator, header))
     if not found:
+        also = "is not in the encoding UTF-8, and " * any(_UNDECODED in line for line in lines)
         raise PipelineError(
-            f"{path} has no row with a `path` cell: name the scans' column so, and save the sheet as "
+            f"{path} {also}has no row with a `path` cell: name the scans' column so, and save the sheet as "
             "CSV UTF-8, with commas, semicolons or tabs"
         )
     return min(found, key=lambda candidate: (candidate[0], -len(candidate[2])))
