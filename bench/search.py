@@ -8,8 +8,9 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from qkernels.pipelines.cae import index_folder, trained
+from qkernels.pipelines.cae import index_folder
 from qkernels.pipelines.cae.search import Archive
+from qkernels.pipelines.cae.trained import Autoencoder
 
 
 def fill(folder, run, codes):
@@ -23,7 +24,7 @@ def main():
     parser.add_argument("run", type=Path)
     parser.add_argument("--codes", type=int, default=1_000_000)
     options = parser.parse_args()
-    generator, size = np.random.default_rng(0), trained.load(options.run, "cpu").code_size
+    generator, size = np.random.default_rng(0), Autoencoder(options.run).code_size
     codes = generator.standard_normal((options.codes, size), np.float32)
     queries = generator.standard_normal((21, size), np.float32)
     with TemporaryDirectory() as folder:

@@ -38,12 +38,13 @@ def prepare(options: Namespace) -> None:
 
 def encode(options: Namespace) -> None:
     """Print the codes of prepared scans as CSV."""
-    from ..pipelines.cae.encode import Encoder
+    from ..pipelines.cae.encode import encodings
+    from ..pipelines.cae.trained import Autoencoder
     from ..pipelines.storage import sheets
 
-    encoder, errors = Encoder(options.folder, options.device), []
-    sys.stdout.write(sheets.csv_line(["path", *(f"z{n}" for n in range(encoder.model.code_size))]))
-    for typed, (code, error) in zip(options.scans, encoder.each(options.scans), strict=True):
+    coder, errors = Autoencoder(options.folder, options.device), []
+    sys.stdout.write(sheets.csv_line(["path", *(f"z{n}" for n in range(coder.code_size))]))
+    for typed, (code, error) in zip(options.scans, encodings(coder, options.scans), strict=True):
         errors.append(error)
         if code is not None:
             print(sheets.csv_line([typed, *code]), end="", flush=True)

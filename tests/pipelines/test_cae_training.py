@@ -1,5 +1,6 @@
 import shutil
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -12,7 +13,7 @@ needs_extra()
 pytest.importorskip("nibabel", reason="needs the medical extra")
 from scipy import ndimage  # noqa: E402
 
-from qkernels.pipelines.cae import baselines, evaluate, measures, recipes, trained  # noqa: E402
+from qkernels.pipelines.cae import baselines, evaluate, measures, recipes, seen, trained  # noqa: E402
 from qkernels.pipelines.cae.train import Reconstruction, train  # noqa: E402
 from qkernels.pipelines.reading import scans  # noqa: E402
 from qkernels.pipelines.storage import sheets  # noqa: E402
@@ -77,12 +78,12 @@ def test_evaluate_gives_the_table_and_figures(capsys, run, paper_run, tmp_path):
     assert mean == pytest.approx(
         np.sqrt(((volumes[12:] - volumes[:10].mean(0)) ** 2).mean((1, 2, 3))).mean() / 10, abs=1e-4
     )
-    assert default == pytest.approx(rmse(trained.load(run), volumes[12:]).mean(), abs=1e-4)
+    assert default == pytest.approx(rmse(trained.Autoencoder(run), volumes[12:]).mean(), abs=1e-4)
     assert max(default, pca) < mean / 2
 
 
 def test_near_the_mean_code_distance_is_image_distance_but_for_brightness(run):
-    coder = trained.load(run)
+    coder = trained.Autoencoder(run)
     axis, code = (
         coder.model.brightness_axis.numpy(),
         np.random.default_rng(0).normal(0, 0.01, coder.code_size),
@@ -95,7 +96,7 @@ def test_near_the_mean_code_distance_is_image_distance_but_for_brightness(run):
 
 
 def test_a_reconstruction_gives_its_code_back(run):
-    coder = trained.load(run)
+    coder = trained.Autoencoder(run)
     codes = coder.encode(brain(20)[None]) / 2
     with torch.inference_mode():
         assert np.linalg.norm(coder.encode(coder.decode(codes)) - codes) < np.linalg.norm(codes) / 10
@@ -103,7 +104,7 @@ def test_a_reconstruction_gives_its_code_back(run):
 
 @pytest.mark.parametrize("gain", [0.7, 1.5])
 def test_a_brightness_that_training_never_saw(run, gain):
-    coder, volumes = trained.load(run), brain(20)[None]
+    coder, volumes = trained.Autoencoder(run), brain(20)[None]
     assert rmse(coder, gain * volumes) / gain < 1.5 * rmse(coder, volumes)
 
 
@@ -190,6 +191,34 @@ def test_new_scans_get_the_runs_baseline_and_no_seen_subject(capsys, paper_run, 
     assert "Leaving out 1" in err and float(mean["test_rmse"]) == pytest.approx(expected, abs=1e-4)
 
 
+def test_a_scan_listed_twice_counts_once(sheet, paper_run, tmp_path):
+    """Ten training rows that lack a scan are not the run's ten."""
+    rows = [[sheet.parent / f"${n}$.nii", "test"] for n in (0, 0, *range(2, 10), 12, 12, 13, 14)]
+    untidy = write_sheet(tmp_path / "untidy.csv", rows)
+    with patch.multiple(evaluate.figures, slices=lambda *_: b"", profiles=lambda *_: b""):
+        tidy, other = (
+            [row["test_rmse"] for row in evaluate.evaluate([paper_run], tmp_path / s.stem, s, pca=False)]
+            for s in (sheet, untidy)
+        )
+    assert tidy == other
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        ({"subject": "'-A1"}, {"subject": "-a1"}),  # `split.csv` guards against formulas
+        ({"subject": "7"}, {"subject": "7.0"}),
+        (
+            {"subject": "", "path": Path("sub-01_ses-1.nii")},
+            {"subject": "", "path": Path("sub-01_ses-2.nii")},
+        ),
+    ],
+)
+def test_a_training_subject_is_known_again(sheet, paper_run, stored, given):
+    known, rows = [seen.scans_of(paper_run)[0]._replace(**stored)], [sheets.read(sheet)[-1]._replace(**given)]
+    assert seen.sides_in_run(rows, brain(14)[None], known).tolist() == [""]
+
+
 def test_no_test_leaves_those_scans_unread(capsys, paper_run, tmp_path):
     with patch.object(scans, "read", wraps=scans.read) as read:
         _, rows, _ = cae(capsys, "evaluate", paper_run, "--no-test", "--no-pca", "--out", tmp_path)
@@ -216,7 +245,7 @@ def test_pca_equals_an_exact_one():
 
 
 def test_a_strange_scan_is_fitted_no_worse_than_by_the_template(run):
-    coder, volumes = trained.load(run), np.stack([brain(20), 4 * brain(21), brain(22) * 0])
+    coder, volumes = trained.Autoencoder(run), np.stack([brain(20), 4 * brain(21), brain(22) * 0])
     volumes[0, :8] = 0
     unfitted = coder.decode(np.zeros((1, coder.code_size))) - volumes
     assert (rmse(coder, volumes) < np.sqrt((unfitted**2).mean((1, 2, 3))) / 10).all()

@@ -16,20 +16,13 @@ from scipy import ndimage
 from ..reading import scans
 from ..reading.scan_formats import Unusable
 from ..reading.scans import Scan
-from . import guard
+from . import grids, guard
 
-_EXTENT, _CORNER = np.array([160, 192, 160]), np.array([-80.0, -113.0, -74.0])  # the field of view, in mm
 _STRIPPED = (0.75, 0.9)  # the brain's least share of a stripped scan's non-zero voxels, and of its intensity
 _BRAIN_ML = (200, 3500)  # under a newborn's, and over an adult's in MNI space
+_LEAST_VIEW, _LEAST_SLICES = 50, 12  # along each axis; the first in mm. deepbet and N4 crash on less
 _MOST_STRETCH = 1.6  # of one direction over another; a slab of a brain needs more to fill the template
 _GOOD_LIKENESS, _LEAST_LIKENESS = 0.45, 0.25  # healthy brains reach about 0.55
-
-
-def grid(voxel: int) -> tuple[tuple[int, ...], np.ndarray]:
-    """The shape and the affine of a prepared scan."""
-    affine = np.diag([voxel, voxel, voxel, 1.0])
-    affine[:3, 3] = _CORNER + voxel / 2
-    return tuple((_EXTENT // voxel).tolist()), affine
 
 
 def _image(volume: np.ndarray, affine: np.ndarray) -> sitk.Image:
@@ -44,7 +37,9 @@ def _image(volume: np.ndarray, affine: np.ndarray) -> sitk.Image:
 def template(voxel: int) -> np.ndarray:
     """The brain of ICBM152 2009a on the prepared grid."""
     image = load_mni152_template()
-    return scans.resample(Scan(image.get_fdata(dtype=np.float32), image.affine), *grid(voxel)).voxels
+    return scans.resample(
+        Scan(image.get_fdata(dtype=np.float32), image.affine), *grids.prepared(voxel)
+    ).voxels
 
 
 @cache
@@ -103,7 +98,7 @@ def _refine(
 
 def _to_template(brain: np.ndarray, affine: np.ndarray, masked: bool) -> np.ndarray:
     """The scan's affine in the template's space. If `masked`, only the surroundings of its tissue count."""
-    fixed = _image(template(2), grid(2)[1])
+    fixed = _image(template(2), grids.prepared(2)[1])
     # The metric skips points that fall outside the scan, so a tightly cropped one gets a border.
     moving = sitk.ConstantPad(_image(brain, affine), [16] * 3, [16] * 3)
     reach = [max(1, round(4 / spacing)) for spacing in moving.GetSpacing()]
@@ -122,7 +117,8 @@ def _to_template(brain: np.ndarray, affine: np.ndarray, masked: bool) -> np.ndar
 def _likeness(aligned: np.ndarray) -> float:
     """The correlation with the template inside the tissue, where the shared outline cannot flatter it."""
     inside = ndimage.binary_erosion(ndimage.binary_fill_holes(aligned > 0.25)) & (aligned > 0.25)
-    return guard.correlation(aligned[inside].clip(max=1.5), template(2)[inside])
+    pair = aligned[inside].clip(max=1.5), template(2)[inside]
+    return float(np.corrcoef(pair)[0, 1]) if inside.any() and np.ptp(pair, axis=1).all() else 0.0
 
 
 def _scaled(voxels: np.ndarray) -> np.ndarray:
@@ -146,7 +142,7 @@ def _aligned(brain: np.ndarray, affine: np.ndarray) -> Scan:
             continue
         if np.linalg.cond((placed.affine @ np.linalg.inv(affine))[:3, :3]) > _MOST_STRETCH:
             continue
-        voxels = scans.resample(placed, *grid(2)).voxels
+        voxels = scans.resample(placed, *grids.prepared(2)).voxels
         if (likeness := _likeness(voxels)) > best_likeness and not _template_guard().fault(_scaled(voxels)):
             best, best_likeness = placed, likeness
         if best_likeness >= _GOOD_LIKENESS:
@@ -160,13 +156,21 @@ def _aligned(brain: np.ndarray, affine: np.ndarray) -> Scan:
 
 
 def prepared(scan: Scan, voxel: int = 2, n4: bool = True) -> Scan:
-    """A T1 scan, with or without its skull, as uint8 on `grid(voxel)`."""
-    volume, affine = scan
+    """A T1 scan, with or without its skull, as uint8 on `grids.prepared(voxel)`."""
+    view = nibabel.affines.voxel_sizes(scan.affine) * scan.voxels.shape
+    if min(view) < _LEAST_VIEW or min(scan.voxels.shape) < _LEAST_SLICES:
+        raise Unusable(
+            f"spans {' × '.join(f'{mm:.3g}' for mm in view)} mm in {' × '.join(map(str, scan.voxels.shape))} "
+            f"voxels, but each axis needs {_LEAST_VIEW} mm and {_LEAST_SLICES} voxels: give a T1 scan of a "
+            "whole brain, with the right voxel size in its header"
+        )
+    # N4 and the alignment sample voxels by their indices, so the file's order would show in the result.
+    volume, affine = scans.resample(scan, *grids.in_ras_order(scan.voxels.shape, scan.affine))
     volume = volume - max(volume.min(), 0)  # air gives no signal, so a floor above zero is an offset
     mask = _brain_mask(volume, affine)
     brain = np.where(mask, volume / np.median(volume[mask]), 0).astype(np.float32)
     if n4:
         brain = _without_bias(brain, affine)
         brain /= np.median(brain[mask])  # the alignment's thresholds are shares of the median
-    voxels, affine = scans.resample(_aligned(brain, affine), *grid(voxel))
+    voxels, affine = scans.resample(_aligned(brain, affine), *grids.prepared(voxel))
     return Scan(_scaled(voxels), affine)

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...models.cae_fields import along_axes, sample, voxel_indices
 from .. import progress
 from ..storage import store
+from .recipes import CODE_SIZE
 
 _WARPS, _WARP_NODES, _WARP_SIZE = 16, (5, 6, 5), 1.5 / 96  # a displacement's deviation, of the longest edge
 _MOST_SAMPLES = 4096  # more scans get fewer warps each
@@ -51,7 +52,7 @@ def fit_mean(volumes: np.ndarray, chosen: np.ndarray) -> Linear:
     return Linear(mean, np.zeros(0, int), np.zeros((0, 0), np.float32))
 
 
-def fit_pca(volumes: np.ndarray, components: int = 150, chosen: np.ndarray | None = None) -> Linear:
+def fit_pca(volumes: np.ndarray, components: int = CODE_SIZE, chosen: np.ndarray | None = None) -> Linear:
     """Of `(N, D, H, W)` in RAS order, or the `chosen` ones. Very few scans give fewer components.
 
     The samples are never all in memory. One pass over a subset of the voxels finds how they combine into

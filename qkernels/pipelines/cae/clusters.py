@@ -1,5 +1,6 @@
 """`cae map`: an index's codes in clusters, and on a plane."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +54,7 @@ def code_map(
     overwrite: bool = False,
 ) -> CodeMap:
     """The plane is the first two principal components'. `colour` is a column, or else the cluster."""
-    folder = Path(archive).expanduser()
+    folder = Path(expanduser(archive))
     index_folder.check(folder)
     write = None if picture is None else outputs.picture_writer(picture, overwrite)
     with index_folder.opened(folder) as database:

@@ -7,7 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from scipy import ndimage
 
-from ..reports.plots import literal_text, png
+from ..reports.lettering import literal_text
+from ..reports.plots import png
+from .views import show
 
 # For each scan's title, its versions by name, the input first: `(D, H, W)` in RAS order, scaled to 0..1.
 Cases = Mapping[str, Mapping[str, np.ndarray]]
@@ -38,10 +40,8 @@ def _panels(cases: Cases, width: float, height: float) -> tuple[Figure, Iterator
 
 
 def _show(axes: Axes, volume: np.ndarray, axis: int, place: int, affine: np.ndarray) -> None:
-    """The subject's left is on the left."""
     across, up = np.delete(np.linalg.norm(affine[:3, :3], axis=0), axis)
-    axes.imshow(volume.take(place, axis).T, cmap="gray", vmin=0, vmax=1, origin="lower", aspect=up / across)
-    axes.set(xticks=[], yticks=[])
+    show(axes, volume.take(place, axis), 1, up / across)
 
 
 @literal_text

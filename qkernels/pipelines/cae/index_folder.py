@@ -42,6 +42,12 @@ class Entry(NamedTuple):
     code: np.ndarray
 
 
+def slices_of(volume: np.ndarray, scale: float) -> list[np.ndarray]:
+    """The uint8 slice that pictures show of each plane. Just off the middle misses the brain's fissure."""
+    images = (volume.take(int(0.54 * size), axis) for axis, size in enumerate(volume.shape))
+    return [np.rint(255 * np.clip(image / scale, 0, 1)).astype(np.uint8) for image in images]
+
+
 def fingerprint(run: Path) -> str:
     """Differs between runs that can give different codes."""
     description = run_folder.read_description(run)
@@ -105,6 +111,7 @@ def opened(folder: Path, create: bool = False) -> Iterator["Database"]:
     try:
         with closing(sqlite3.connect(address, _PATIENCE, uri=True)) as connection:
             if create:
+                connection.execute("PRAGMA secure_delete = ON")  # or replaced cells would stay in the file
                 connection.executescript(f"BEGIN; {_TABLES} COMMIT;")
             yield Database(connection)
     except UnicodeEncodeError as error:
@@ -132,6 +139,10 @@ class Database:
         wanted = " AND ".join(f"{name} = :{name}" for name in equal) or "1"
         for *known, columns, code in self.connection.execute(f"{_ENTRY} WHERE {wanted} ORDER BY id", equal):
             yield Entry._make((*known, json.loads(columns), np.frombuffer(code, _CODE)))
+
+    def code(self, digest: str) -> np.ndarray | None:
+        found = self.connection.execute("SELECT code FROM scans WHERE digest = ?", (digest,)).fetchone()
+        return found and np.frombuffer(found[0], _CODE)
 
     def codes(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         """Every id `(N,)` and code `(N, size)`."""
@@ -163,5 +174,5 @@ class Database:
             if slices:
                 pixels = zlib.compress(b"".join(image.tobytes() for image in slices))
                 connection.execute("REPLACE INTO slices VALUES (?, ?)", (entry.digest, pixels))
-            if earlier and not next(self.entries(digest=earlier[0]), None):
+            if earlier and self.code(earlier[0]) is None:
                 connection.execute("DELETE FROM slices WHERE digest = ?", earlier)

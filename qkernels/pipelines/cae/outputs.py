@@ -21,7 +21,7 @@ class Written(NamedTuple):
 
 
 def listed(paths: Paths) -> list[Path]:
-    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
+    return [Path(os.path.expanduser(path)) for path in ([paths] if isinstance(paths, str | Path) else paths)]
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
@@ -65,9 +65,10 @@ def write_each(
 
     Names that clash are refused before anything is written.
     """
-    sources, out = listed(paths), Path(out).expanduser()
+    sources, out = listed(paths), Path(os.path.expanduser(out))
     firsts: dict[str, Path] = {}
-    sources = [firsts.setdefault(os.path.abspath(source), source) for source in sources]
+    # A scan may be named twice, as `raw/*` names both files of a pair.
+    sources = [firsts.setdefault(os.path.abspath(scan_formats.files(s)[0]), s) for s in sources]
     targets = {source: out / scans.output_name(source) for source in sources}
     others = {s: [out / (_stem(target.name) + ending) for ending in beside] for s, target in targets.items()}
     planned = {source: [*scan_formats.files(target), *others[source]] for source, target in targets.items()}
@@ -89,9 +90,11 @@ def write_each(
 
 def picture_writer(picture: str | Path, overwrite: bool) -> Callable[[bytes], None]:
     """Checks the name before any work. No scan or index has one that passes, so no input is replaced."""
-    path = Path(picture).expanduser()
+    path = Path(os.path.expanduser(picture))
     if path.suffix.lower() != ".png" or path.is_dir():
         raise PipelineError(f"the picture {path} must be a file whose name ends in .png")
+    if os.path.isfile(path.parent):
+        raise PipelineError(f"the picture's folder {path.parent} is a file: write elsewhere")
     _check_absent([] if overwrite else [path])
 
     def write(content: bytes) -> None:

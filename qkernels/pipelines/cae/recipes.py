@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from ..recipes import Optimisation
 
+CODE_SIZE = 150  # of the default model, and of the PCA that it is judged against
+
 # Its epochs only refine the template; `registration` and `modes` have done the rest before them.
 DEFAULT = Optimisation(
     name="default",

@@ -9,9 +9,9 @@ import numpy as np
 from .. import progress
 from ..errors import PipelineError
 from ..storage import sheets, store
-from . import baselines, cohort, columns, trained
-from .evaluate import checked_volumes, scans_of, sides_in_run
+from . import baselines, columns, seen
 from .nearest import Nearest
+from .trained import Autoencoder
 
 USUAL_COLUMNS = ("age", "sex")
 _NOISE = 0.1  # its deviation, as a share of the run's intensity scale
@@ -76,26 +76,23 @@ def measure(
 ) -> list[Score]:
     """Searches the run's training scans with those of `split`, and compares the columns in `names`.
 
-    `sides_in_run` says which scans are which.
+    `seen.sides_in_run` says which scans are which.
     """
     if split not in ("val", "test") or count < 1:
         raise PipelineError(f"split {split!r} must be val or test, and count {count} at least 1")
-    folder, rows = Path(run).expanduser(), sheets.read(sheet)
+    rows = sheets.read(sheet)
     known = list(rows[0].columns)
     names = [columns.named(n, known) for n in names] if names else [n for n in USUAL_COLUMNS if n in known]
-    model = trained.load(folder, device)
-    given = scans_of(folder)
-    volumes = checked_volumes(rows, model)
-    sides = sides_in_run(rows, volumes, given)
-    # A scan that is listed twice would count twice, and its copy would find the wrong one of the two.
-    _, firsts = np.unique(list(map(cohort.digest, cohort.each_volume(volumes))), return_index=True)
-    sides[np.setdiff1d(np.arange(len(rows)), firsts)] = ""
+    model = Autoencoder(run, device)
+    given = seen.scans_of(model.folder)
+    volumes = seen.checked_volumes(rows, model)
+    sides = seen.sides_in_run(rows, volumes, given)
     training = np.flatnonzero(sides == "train")
     unseen = np.flatnonzero(sides == split).tolist()
     # The training scans come first from here on, and then the queries.
     used = training.tolist() + unseen
     gallery, queries = np.split(np.arange(len(used)), [len(training)])
-    values = {name: columns.values(name, [rows[n].columns[name].casefold() for n in used]) for name in names}
+    values = {name: columns.values(name, [rows[n].columns[name] for n in used]) for name in names}
     having = {f" with a value of {name}": columns.filled(own) for name, own in values.items()}
     for which, filled in ({"": np.ones(len(used), bool)} | having).items():
         if filled[gallery].sum() <= count or not filled[queries].any():
@@ -108,7 +105,7 @@ def measure(
         progress.say("The sheet has no age or sex: name its columns with --columns to compare neighbours.")
 
     pca = baselines.fit_pca(volumes, chosen=training)
-    coders: dict[str, trained.Autoencoder | baselines.Linear] = {"autoencoder": model, "PCA": pca}
+    coders: dict[str, Autoencoder | baselines.Linear] = {"autoencoder": model, "PCA": pca}
 
     def encoded(label: str, numbers: Sequence[int], noise: float = 0, shift: int = 0) -> Codes:
         generator, found = np.random.default_rng(0), []

@@ -1,15 +1,16 @@
 """`cae search`: the indexed scans that are nearest to a query."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import PipelineError
-from . import index, index_folder, outputs
-from .encode import Encoder
+from . import index_folder, outputs
 from .index_folder import Entry
 from .nearest import Nearest
+from .trained import Autoencoder
 
 MOST_DRAWN = 32
 
@@ -24,11 +25,11 @@ class Archive:
     """An index folder with its codes in memory. Scans that are added later are not seen."""
 
     def __init__(self, folder: str | Path, device: str = "cpu") -> None:
-        self.folder = Path(folder).expanduser()
+        self.folder = Path(expanduser(folder))
         index_folder.check(self.folder)
-        self.encoder = Encoder(self.folder / index_folder.MODEL, device)
+        self.coder = Autoencoder(self.folder / index_folder.MODEL, device)
         with index_folder.opened(self.folder) as database:
-            self._ids, codes = database.codes(self.encoder.model.code_size)
+            self._ids, codes = database.codes(self.coder.code_size)
         if not len(codes):
             raise PipelineError(f"{self.folder} holds no scans: add some with `qkernels cae index`")
         self._nearest = Nearest(codes)
@@ -45,14 +46,14 @@ class Archive:
     ) -> list[Match]:
         """The same from a scan. `picture` names a PNG in which to draw the matches beside it."""
         write = None if picture is None else outputs.picture_writer(picture, overwrite)
-        volume = self.encoder.read(scan)
-        found = self._found(self.encoder.code(volume), count)
+        volume = self.coder.read(scan)
+        found = self._found(self.coder.code(volume), count)
         if write:
             write(self._drawn(Path(scan).name, volume, found[:MOST_DRAWN]))
         return [Match(entry.path, distance, entry.columns) for entry, distance in found]
 
     def _found(self, code: np.ndarray, count: int) -> list[tuple[Entry, float]]:
-        size = self.encoder.model.code_size
+        size = self.coder.code_size
         if np.shape(code) != (size,) or not np.isfinite(code).all():
             raise PipelineError(f"the code has shape {np.shape(code)}, but must be {size} finite numbers")
         if count < 1:
@@ -71,7 +72,7 @@ class Archive:
             [Path(entry.path).name, f"distance {distance:.4g}", *map(": ".join, entry.columns.items())]
             for entry, distance in found
         ]
-        query = index.slices(volume, self.encoder.model.scale)
+        query = index_folder.slices_of(volume, self.coder.scale)
         return views.neighbours([query, *slices], [[name, "the query"], *captions])
 
 

@@ -1,6 +1,7 @@
 """Reconstruction, as a task for the training loop."""
 
 import time
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +14,17 @@ from ...models import AUTOENCODERS, TemplateAutoencoder
 from ...models.cae import BLOCK_LENGTHS
 from .. import progress, run_folder
 from ..errors import PipelineError
-from ..reading import preparation
 from ..recipes import Optimisation
 from ..run_folder import Run
-from ..storage import store
-from ..training import devices, team
+from ..storage import sheets, store
+from ..training import devices
+from ..training.attempt import attempt
 from ..training.fit import fit
 from ..training.task import Task
 from . import cohort, measures, modes, recipes, registration
 from .cohort import Cohort
 from .trained import TASK
 
-CODE_SIZE = 150
 _VOXELS_A_NUMBER = 64  # a grid too small for 150 numbers gets fewer
 _MOST_REGISTERED = 400  # scans behind the modes, which bounds time and memory; the epochs see every scan
 
@@ -41,7 +41,7 @@ class Reconstruction(Task):
             self.model_name, self.arguments = "cae3d", {"depth": _depth(self.shape, depth)}
             self.label = f"CAE3D of depth {self.arguments['depth']} on {data.name}"
         else:
-            code_size = min(CODE_SIZE, int(np.prod(self.shape)) // _VOXELS_A_NUMBER)
+            code_size = min(recipes.CODE_SIZE, int(np.prod(self.shape)) // _VOXELS_A_NUMBER)
             self.model_name, self.arguments = "template", {"shape": self.shape, "code_size": code_size}
             self.label = f"the template autoencoder on {data.name}"
             self.autocast = False  # bfloat16 cannot tell neighbouring places apart
@@ -102,7 +102,7 @@ class Reconstruction(Task):
         )
         files = {
             "curves.png": curves,
-            cohort.SPLIT_SHEET: self.data.split_sheet.encode(errors="surrogateescape"),
+            run_folder.SPLIT_SHEET: self.data.split_sheet.encode(errors="surrogateescape"),
         }
         return {"val": {"rmse": kept["val_rmse"], "snr": kept["val_snr"]}}, files
 
@@ -137,17 +137,14 @@ def train(
         raise PipelineError(
             f"--depth {depth} is for the paper's network: add --recipe paper, or leave it out"
         )
-    folder, where = Path(out), devices.prepare(device)
-
-    def load() -> Cohort:
-        run_folder.check_free(folder, overwrite, resume)
-        own = folder / cohort.SPLIT_SHEET
-        if own.exists() and Path(sheet).exists() and own.samefile(sheet):
-            raise PipelineError(f"the run would overwrite its input, {sheet}: choose another --out")
-        return cohort.load(sheet, seed, folder)
-
-    try:
-        return fit(Reconstruction(team.share(load), recipe, depth, where), folder, seed, overwrite, resume)
-    finally:
-        if team.leads() and not run_folder.is_unfinished(folder):
-            preparation.discard(folder)
+    source, folder, where = Path(expanduser(sheet)), Path(expanduser(out)), devices.prepare(device)
+    return attempt(
+        source,
+        folder,
+        (recipe, depth, seed),
+        lambda: sheets.read(source),
+        lambda rows: cohort.load(source.name, rows or [], seed, folder),
+        lambda data: fit(Reconstruction(data, recipe, depth, where), folder, seed, overwrite, resume),
+        overwrite,
+        resume,
+    )

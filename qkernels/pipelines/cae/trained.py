@@ -1,6 +1,7 @@
 """A finished autoencoder run, working in its scans' own units."""
 
 from collections.abc import Callable, Sequence
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +11,28 @@ from torch import Tensor
 
 from ...models import CAE3D
 from .. import run_folder
+from ..errors import PipelineError
 from ..reading import scans
 from ..training import devices
+from .guard import Guard
 
 TASK = "autoencoder"
-
-
-def on_grid(path: str | Path, shape: Sequence[int], affine: np.ndarray) -> np.ndarray:
-    """The scan's voxels at the grid's places, by its header, in the file's units."""
-    return scans.resample(scans.read(path), shape, affine).voxels
 
 
 class Autoencoder:
     """Goes a scan at a time, so that memory is flat and no result depends on its batch."""
 
-    def __init__(self, run: run_folder.Run, device: torch.device) -> None:
-        self.description, self.device = run.description, device
-        self.model: Any = run.model.to(device)
-        grid = run.description["preprocessing"]
-        self.shape: tuple[int, ...] = tuple(grid["shape"])
-        self.affine: np.ndarray = np.array(grid["affine"], float)
-        self.scale: float = grid["scale"]  # the intensity that is 1 to the model
+    def __init__(self, folder: str | Path, device: str | None = "cpu") -> None:
+        self.folder = Path(expanduser(folder))
+        run, self.device = run_folder.load(self.folder, TASK), devices.prepare(device)
+        self.description = run.description
+        self.model: Any = run.model.to(self.device)
+        with run_folder.damage_named(self.folder):
+            grid = run.description["preprocessing"]
+            self.shape: tuple[int, ...] = tuple(grid["shape"])
+            self.affine: np.ndarray = np.array(grid["affine"], float)
+            self.scale: float = grid["scale"]  # the intensity that is 1 to the model
+            self._guard = Guard(run.description["guard"])
         if isinstance(self.model, CAE3D):
             self._code_shape = (1, *(edge >> self.model.depth for edge in self.shape))
         else:
@@ -38,13 +40,22 @@ class Autoencoder:
         self.code_size = int(np.prod(self._code_shape))
 
     def read(self, path: str | Path) -> np.ndarray:
-        return on_grid(path, self.shape, self.affine)
+        """The scan on the run's grid, by its header, unless its code would mean nothing."""
+        volume = scans.resample(scans.read(Path(expanduser(path))), self.shape, self.affine).voxels
+        self._guard.check(volume, path)
+        return volume
 
     def encode(self, volumes: np.ndarray) -> np.ndarray:
         """`(N, D, H, W)` on the run's grid to `(N, code_size)`."""
-        return self._each(
+        codes = self._each(
             lambda x: self.model.encode(x / self.scale), volumes, (1, *self.shape), (self.code_size,)
         )
+        if not np.isfinite(codes).all():
+            raise PipelineError(f"the run in {self.folder} gives codes that are not finite: train it again")
+        return codes
+
+    def code(self, volume: np.ndarray) -> np.ndarray:
+        return self.encode(volume[None])[0]
 
     def decode(self, codes: np.ndarray) -> np.ndarray:
         """`(N, code_size)` to `(N, D, H, W)`."""
@@ -63,9 +74,3 @@ class Autoencoder:
             one = torch.from_numpy(np.array(row, np.float32, order="C")).view(1, *given)
             results[number] = function(one.to(self.device)).reshape(tuple(result)).cpu().numpy()
         return results
-
-
-def load(folder: str | Path, device: str | None = None) -> Autoencoder:
-    run, where = run_folder.load(folder, TASK), devices.prepare(device)
-    with run_folder.damage_named(Path(folder)):
-        return Autoencoder(run, where)

@@ -9,7 +9,8 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ..reports.plots import literal_text, png
+from ..reports.lettering import literal_text
+from ..reports.plots import png
 
 _PLANES = ("Sagittal, front on the right", "Coronal, left on the left", "Axial, left on the left")
 _GREY = (0.8, 0.8, 0.8, 1.0)  # for a missing value
@@ -18,12 +19,13 @@ _MOST_POINTS = 50_000
 
 
 def _short(text: str, width: int = 28) -> str:
-    text = " ".join(text.encode(errors="replace").decode().split())  # a file's name may be no valid text
+    text = " ".join(text.split())
     return text if len(text) <= width else f"{text[: width - 1]}…"
 
 
-def _show(axes: Axes, image: np.ndarray) -> None:
-    axes.imshow(image.T, cmap="gray", origin="lower", vmin=0, vmax=255)
+def show(axes: Axes, image: np.ndarray, white: float = 255, aspect: float = 1) -> None:
+    """A slice of a volume in RAS order, so the subject's left is on the left."""
+    axes.imshow(image.T, cmap="gray", origin="lower", vmin=0, vmax=white, aspect=aspect)
     axes.set(xticks=[], yticks=[])
 
 
@@ -36,7 +38,7 @@ def alignment(volume: np.ndarray, template: np.ndarray, name: str) -> bytes:
         row[0].set_ylabel(_PLANES[axis], fontsize="small")
         for axes, share in zip(row, (0.25, 0.4, 0.52, 0.62, 0.75), strict=True):
             place = int(share * volume.shape[axis])
-            _show(axes, volume.take(place, axis))
+            show(axes, volume.take(place, axis))
             axes.contour(template.take(place, axis).T, [0.2], colors="red", linewidths=0.6)
     return png(figure)
 
@@ -56,7 +58,7 @@ def neighbours(slices: Sequence[Sequence[np.ndarray]], captions: Sequence[Sequen
         title = [*textwrap.wrap(_short(name, 80), 26, max_lines=3, placeholder="…"), *map(_short, lines[:6])]
         column[0].set_title("\n".join(title), fontsize="x-small")
         for axes, image in zip(column, images, strict=True):
-            _show(axes, image)
+            show(axes, image)
     return png(figure)
 
 

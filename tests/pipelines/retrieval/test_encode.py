@@ -1,7 +1,10 @@
+import shutil
+
 import numpy as np
 import pytest
 
-from qkernels.pipelines.cae.encode import Encoder, encode, reconstruct
+from qkernels.pipelines.cae.encode import encode, reconstruct
+from qkernels.pipelines.cae.trained import Autoencoder
 from qkernels.pipelines.errors import PipelineError
 from qkernels.pipelines.reading import scans
 
@@ -22,12 +25,34 @@ def test_bad_scans_lose_no_rows(run, tmp_path, capsys, monkeypatch):
     write(tmp_path / "=good.nii", voxels)
     write(tmp_path / "moved.nii", np.roll(voxels, 5, 0))
     write(tmp_path / "other.mha", reordered(voxels), AFFINE @ REORDERED)
-    status, rows, err = cae(capsys, "encode", run, "moved.nii", "=good.nii", "absent.nii", "other.mha")
+    status, rows, err = cae(capsys, "encode", run, "moved.nii", "=good.nii", "~$absent.nii", "other.mha")
     assert [row.pop("path") for row in rows] == ["'=good.nii", "other.mha"]
     assert rows[0] == rows[1]
     assert np.array_equal(np.array(list(rows[0].values()), np.float32), encode(run, "=good.nii")[0].code)
     assert status == 1 and "no code for 2 of 4" in err
     assert "moved.nii: is not stripped" in err and "absent.nii: does not exist" in err
+
+
+def test_a_damaged_guard_is_named(run, tmp_path):
+    description = shutil.copytree(run, tmp_path / "run") / "run.json"
+    description.write_text(description.read_text().replace('"mean": "eN', '"mean": "AA'))
+    with pytest.raises(PipelineError, match="is damaged"):
+        Autoencoder(tmp_path / "run")
+
+
+def test_left_and_right_are_as_the_header_states(run, tmp_path):
+    voxels, swap = phantom(40)[0], np.diag([-1.0, 1, 1, 1])
+    voxels[:6] *= 0.8
+    swap[0, 3] = len(voxels) - 1
+    files = {"clean": (voxels,), "stated": (voxels[::-1], AFFINE @ swap), "unstated": (voxels[::-1],)}
+    clean, stated, unstated = encode(run, [write(tmp_path / f"{n}.nii", *scan) for n, scan in files.items()])
+    assert np.array_equal(clean.code, stated.code) and np.linalg.norm(clean.code - unstated.code) > 1
+
+
+def test_both_files_of_a_pair_are_one_scan(run, tmp_path):
+    write(tmp_path / "raw/x.hdr", phantom(40)[0])
+    first, second = reconstruct(run, sorted(tmp_path.glob("raw/*")), tmp_path / "out")
+    assert first == second == (tmp_path / "out/x.hdr", None)
 
 
 def test_a_reconstruction_has_its_scan_s_name_grid_and_units(run, tmp_path, capsys):
@@ -36,7 +61,7 @@ def test_a_reconstruction_has_its_scan_s_name_grid_and_units(run, tmp_path, caps
     other = write(tmp_path / "other.nrrd", reordered(voxels), AFFINE @ REORDERED)
     assert cae(capsys, "reconstruct", run, plain, other, plain, "--out", tmp_path / "out")[0] == 0
     first, second = (scans.read(tmp_path / "out" / path.name) for path in (plain, other))
-    assert np.array_equal(first.voxels, Encoder(run).model.decode(encode(run, plain)[0].code[None])[0])
+    assert np.array_equal(first.voxels, Autoencoder(run).decode(encode(run, plain)[0].code[None])[0])
     assert np.sqrt(np.mean((first.voxels - voxels) ** 2)) < 0.1 * voxels.max()
     assert np.array_equal(second.voxels, reordered(first.voxels))
     assert np.allclose(second.affine, AFFINE @ REORDERED)

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import safetensors.torch
 
-from qkernels.pipelines.cae import index_folder
-from qkernels.pipelines.cae.encode import Encoder, encode
+from qkernels.pipelines.cae import index_folder, views
+from qkernels.pipelines.cae.encode import encode
 from qkernels.pipelines.cae.index import index
 from qkernels.pipelines.cae.search import Archive, search
+from qkernels.pipelines.cae.trained import Autoencoder
 from qkernels.pipelines.errors import PipelineError
 from qkernels.pipelines.storage import folders
 
@@ -23,8 +24,8 @@ from .phantoms import cae, phantom, write, write_sheet
 @pytest.fixture
 def encodings(monkeypatch):
     """Gains an item for each scan that is encoded."""
-    calls, code = [], Encoder.code
-    monkeypatch.setattr(Encoder, "code", lambda self, volume: calls.append(1) or code(self, volume))
+    calls, code = [], Autoencoder.code
+    monkeypatch.setattr(Autoencoder, "code", lambda self, volume: calls.append(1) or code(self, volume))
     return calls
 
 
@@ -56,6 +57,10 @@ def test_an_index_is_enough_by_itself(run, tmp_path, capsys):
     assert "ends in .png" in cae(capsys, "search", moved, query, "--picture", query, "--overwrite")[2]
 
 
+def test_a_name_that_is_no_valid_text_is_drawn():
+    assert views.neighbours([[np.zeros((2, 2))] * 3], [["\udce9.nii"]]).startswith(b"\x89PNG")
+
+
 def test_an_unprepared_query_is_refused(archive, tmp_path):
     with pytest.raises(PipelineError, match="qkernels cae prepare"):
         search(archive, write(tmp_path / "q.nii", np.roll(phantom(0)[0], 5, 0)))
@@ -80,6 +85,29 @@ def test_growing_encodes_only_what_is_new(run, tmp_path, encodings):
     assert found["B"].distance == 0 and "age" not in found["B"].columns
     assert found["A"].columns["age"] == "20" and found["C"].distance == found["D"].distance
     assert all(match.path.startswith(str(sheet.parent.resolve())) for match in found.values())
+
+
+def test_a_replaced_cell_leaves_the_file(run, tmp_path):
+    sheet = write_sheet(tmp_path / "scans.csv", range(1))
+    for name in ("Jane Doe " * 2000, ""):
+        sheet.write_text(f"path,name\nscans/0.nii,{name}\n")
+        index(run, sheet, tmp_path / "archive")
+    assert b"Jane" not in (tmp_path / "archive/scans.sqlite").read_bytes()
+
+
+def test_copies_of_a_scan_do_not_read_each_other(run, tmp_path, monkeypatch):
+    sheet, entries, read = tmp_path / "scans.csv", index_folder.Database.entries, []
+    sheet.write_text(
+        "path\n" + "".join(f"{write(tmp_path / f'{n}.nii', phantom(0)[0])}\n" for n in range(12))
+    )
+
+    def counted(database, **equal):
+        read.extend(found := list(entries(database, **equal)))
+        return iter(found)
+
+    monkeypatch.setattr(index_folder.Database, "entries", counted)
+    assert index(run, sheet, tmp_path / "archive") == (1, 11, 12, [])
+    assert index(run, sheet, tmp_path / "archive") == (0, 12, 12, []) and len(read) <= 24
 
 
 def test_bad_rows_lose_no_others(run, tmp_path, capsys):

@@ -37,7 +37,13 @@ def test_numbers_and_categories():
     np.testing.assert_equal(ages, [38.5, np.nan, np.nan, 7, 100, np.nan])
     for cells in (["1", "2", "", "1"], ["1", "2", "3", "III"], ["+", "-", "none"], ["1_1", "1_2", "2_1"]):
         assert columns.values("kind", cells) == cells
-    assert columns.values("sex", ["F", "n/a", "M", "NaN"]) == ["F", "", "M", ""]
+    assert columns.values("sex", ["F", "n/a", "M", "NaN", "f"]) == ["F", "", "M", "", "F"]
+
+
+def test_a_comma_that_may_mark_thousands_is_refused():
+    with pytest.raises(PipelineError, match=r"'1,204' in the column 'ml'.*thousands"):
+        columns.values("ml", ["987", "1,204", "1,350"])
+    assert columns.values("litres", ["0,987", "1,204", "1,35"]).tolist() == [0.987, 1.204, 1.35]
 
 
 def test_a_stray_word_leaves_a_column_of_numbers(capsys):

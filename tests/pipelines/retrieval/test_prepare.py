@@ -78,6 +78,24 @@ def test_an_offset_in_the_intensities_changes_nothing(ixi, monkeypatch):
     assert np.array_equal(plain.voxels, raised.voxels)
 
 
+def test_a_swap_that_the_header_states_changes_nothing(ixi, monkeypatch):
+    monkeypatch.setattr(alignment, "_brain_mask", lambda volume, affine: volume != 0)
+    monkeypatch.setattr(alignment, "_aligned", scans.Scan)
+    scan, swap = scans.read(ixi[0]), np.diag([-1.0, 1, 1, 1])
+    swap[0, 3] = len(scan.voxels) - 1
+    monkeypatch.setattr(
+        alignment, "_without_bias", lambda brain, affine: brain * np.arange(1, 81)[:, None, None]
+    )
+    swapped = scans.Scan(scan.voxels[::-1], scan.affine @ swap)
+    assert np.array_equal(alignment.prepared(scan).voxels, alignment.prepared(swapped).voxels)
+
+
+@pytest.mark.parametrize(("shape", "voxel"), [((40, 40, 2), 40), ((40, 40, 40), 0.001)])
+def test_too_small_a_view_is_refused(tmp_path, shape, voxel):
+    path = write(tmp_path / "x.nii", np.random.default_rng(0).random(shape), np.diag([voxel] * 3 + [1.0]))
+    assert "each axis needs 50 mm and 12 voxels" in prepare(path, tmp_path / "out")[0].error
+
+
 def test_a_scan_with_inverted_contrast_is_refused(ixi, monkeypatch):
     voxels, affine = scans.read(ixi[0])
     monkeypatch.setattr(alignment, "_to_template", lambda brain, affine, masked: affine)
