@@ -109,7 +109,7 @@ def opened(folder: Path, create: bool = False) -> Iterator["Database"]:
     # SQLite opens a write-protected file for reading all the same.
     address = f"{path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
     try:
-        with closing(sqlite3.connect(address, _PATIENCE, uri=True)) as connection:
+        with closing(sqlite3.connect(address, timeout=_PATIENCE, uri=True)) as connection:
             if create:
                 connection.execute("PRAGMA secure_delete = ON")  # or replaced cells would stay in the file
                 connection.executescript(f"BEGIN; {_TABLES} COMMIT;")
