@@ -101,8 +101,6 @@ EDGES = [
     Case("narrow-linear", 100_000, 8, 8, ()),
 ]
 
-_NAMED = {case.name: case for cases in (*ROWS.values(), EDGES) for case in cases}
-SIXTEEN_BITS = [
-    _NAMED[name]
-    for name in ["tiny", "qcnn-3", "batch-1", "one-quaternion", "1024-channels", "1x1", "5x5", "7x7-wide", "strided", "depthwise-3x3", "signal", "linear", "hamilton-128", "hamilton-1x1"]
-]
+_IN_SIXTEEN_BITS = {"tiny", "qcnn-3", "batch-1", "one-quaternion", "1024-channels", "1x1", "5x5", "7x7-wide"}
+_IN_SIXTEEN_BITS |= {"strided", "depthwise-3x3", "signal", "linear", "hamilton-128", "hamilton-1x1"}
+SIXTEEN_BITS = [case for cases in (*ROWS.values(), EDGES) for case in cases if case.name in _IN_SIXTEEN_BITS]

@@ -35,6 +35,8 @@ class _RealConvolution:
     def __init__(self, problem: Problem, groups: int) -> None:
         p = problem
         self.linear, self.groups = not p.kernel, groups
+        # PyTorch's grouped float64 convolution on a CPU is up to five times slower channels-last.
+        self.contiguous = p.device.type == "cpu" and p.dtype == torch.float64 and p.groups > 1
         # PyTorch pads both ends alike. "same" with an even kernel needs one more zero at the far end, and
         # a transposed layer's output_padding may reach past the last window. Those are padded by hand.
         self.extra: list[int] = []
@@ -57,6 +59,8 @@ class _RealConvolution:
     def forward(self, x: Tensor, w: Tensor, bias: Tensor | None) -> Tensor:
         if self.linear:
             return F.linear(x, w, bias) if self.groups == 1 else _add_bias(self._times(x, w, True), bias)
+        if self.contiguous:
+            x, w = x.contiguous(), w.contiguous()
         return torch.convolution(F.pad(x, self.extra) if self.uneven else x, w, bias, *self.geometry)
 
     def backward(self, x: Tensor, w: Tensor, dy: Tensor, needs: tuple[bool, ...]) -> Gradients:
@@ -68,6 +72,8 @@ class _RealConvolution:
                 _joined([a.T @ b for a, b in pairs], 0) if needs[1] else None,
                 dy.sum(0) if needs[2] else None,
             )
+        if self.contiguous:
+            x, w, dy = x.contiguous(), w.contiguous(), dy.contiguous()
         x = F.pad(x, self.extra) if self.uneven else x
         dx, dw, db = _convolution_backward(dy, x, w, w.shape[:1], *self.geometry, needs)
         if self.uneven and needs[0]:

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from .. import chains
+from .. import backends, chains
 from ..dispatch import is_eager
+from .conv import QConv1d, QConv2d, QConv3d
 from .converter import QConverter
 from .folded_converter import fold
 from .stages import Stage, is_unwatched, take_stages
+
+_FEWEST_VALUES = 1 << 17  # on a CPU; smaller images stay in the cache, and repay none of the bookkeeping
 
 
 class FusedBlock(nn.Sequential):
@@ -44,7 +47,11 @@ def run_fused(modules: Iterable[nn.Module], x: Any) -> Any:
     if not (is_dynamo_compiling() or is_eager(x)):
         return _run_separately(modules, x)
     waiting: deque[Any] = deque(_flattened(modules))
+    widest = None if is_dynamo_compiling() or backends.forced_backend() else _widest(waiting)
     while waiting:
+        if widest and _is_small(x, widest):
+            x = waiting.popleft()(x)
+            continue
         converter = waiting.popleft() if type(waiting[0]) is QConverter and is_unwatched(waiting[0]) else None
         stages = take_stages(waiting)
         if converter is not None:
@@ -74,6 +81,25 @@ def _flattened(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
 def _is_fusable(x: Any) -> bool:
     dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
     return dense and (x.is_cpu or x.is_cuda) and x.dim() > 2 and x.numel() > 0
+
+
+def _widest(modules: Iterable[nn.Module]) -> int | None:
+    """The most output channels. None with a stock convolution, which reaches our kernels only if fused."""
+    widest = 1
+    for module in modules:
+        if type(module) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+            return None
+        if isinstance(module, (QConv1d, QConv2d, QConv3d)):
+            widest = max(widest, module.out_channels)
+    return widest
+
+
+def _is_small(x: Any, channels: int) -> bool:
+    """Whether `x` would be too small to fuse even with that many channels."""
+    if type(x) is not Tensor or not x.is_cpu or x.is_nested or x.dim() < 2:
+        return False
+    own = x.shape[1]
+    return x.numel() * max(channels, own) < _FEWEST_VALUES * own
 
 
 def _frozen(stages: list[Stage]) -> int:

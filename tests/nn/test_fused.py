@@ -19,11 +19,22 @@ from qkernels.backends import cpu
 
 from .fused_cases import CASES, Case, assert_same, block, build, check, outcome, separate
 
+pytestmark = pytest.mark.usefixtures("fused_at_any_size")
+
 
 def fused_passes(model, x):
     with qkernels.record() as passes:
         model(x)
     return sum(p.form.endswith("fused") for p in passes)
+
+
+def test_small_images_are_fused_only_when_forced_or_for_a_stock_convolution(monkeypatch):
+    monkeypatch.undo()
+    model, small = FusedBlock(QConv2d(4, 64, 3, padding=1), nn.ReLU()), torch.randn(1, 4, 8, 8)
+    assert (fused_passes(model, small), fused_passes(model, torch.randn(1, 4, 48, 48))) == (0, 1)
+    assert fused_passes(FusedBlock(nn.Conv2d(4, 8, 3), nn.ReLU()), small) == 1
+    with qkernels.use_backend("cpu"):
+        assert fused_passes(model, small) == 1
 
 
 @pytest.mark.parametrize("instruction_set", cpu.instruction_sets())

@@ -12,6 +12,8 @@ from qkernels.backends import cpu
 
 from .fused_cases import CASES, Case, assert_same, block, build, outcome, separate
 
+pytestmark = pytest.mark.usefixtures("fused_at_any_size")
+
 
 @pytest.fixture(autouse=True)
 def afresh():
