@@ -41,7 +41,7 @@ class Window(NamedTuple):
 def check_product(product: str, real: bool = False) -> None:
     """The functions also take "real", the stock convolution. The layers hold quaternions, and do not."""
     if product not in QUATERNION_PRODUCTS and not (real and product == REAL.name):
-        raise ValueError(f"product={product!r} is unknown: use 'separable' or 'hamilton'")
+        raise ValueError(f"product={product!r} is unknown: use {' or '.join(map(repr, QUATERNION_PRODUCTS))}")
 
 
 def _check_groups(groups: int) -> None:

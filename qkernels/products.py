@@ -75,5 +75,6 @@ HAMILTON = Product(
 
 REAL = Product("real", ((1,),), ((1,),), ((1,),))
 
-QUATERNION_PRODUCTS = ("separable", "hamilton")
-PRODUCTS = {p.name: p for base in (SEPARABLE, HAMILTON, REAL) for p in (base, base.adjoint)}
+_QUATERNION = (SEPARABLE, HAMILTON)
+QUATERNION_PRODUCTS = tuple(p.name for p in _QUATERNION)
+PRODUCTS = {p.name: p for base in (*_QUATERNION, REAL) for p in (base, base.adjoint)}
