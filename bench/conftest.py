@@ -22,8 +22,8 @@ def compiled(request):
 def compete(benchmark):
     """`compete(title, name, flops, ours, stock, device)` adds a line to the table and returns its result."""
 
-    def run(title, name, flops, ours, stock, device="cpu"):
-        result = measure(name, flops, ours, stock, device)
+    def run(title, name, flops, ours, stock, device="cpu", **timing):
+        result = measure(name, flops, ours, stock, device, **timing)
         _groups.setdefault(title, []).append(result)
         benchmark.extra_info.update(ratio=result.ratio, seconds=result.times)
         benchmark.pedantic(seconds_per_call, (ours["ours"], 1, device), rounds=3)

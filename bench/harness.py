@@ -80,6 +80,6 @@ class Result:
         return ours and self.times[self.rival] / ours
 
 
-def measure(name, flops, ours, stock, device="cpu"):
+def measure(name, flops, ours, stock, device="cpu", **timing):
     torch.backends.cudnn.benchmark = True
-    return Result(name, flops, race(ours, stock, device))
+    return Result(name, flops, race(ours, stock, device, **timing))

@@ -10,9 +10,6 @@ from torch import nn
 import qkernels
 from qkernels.rivals import stock_forms
 
-from . import harness
-from .timing import race
-
 SHAPES = {"tiny": (2, 16, 8, 8), "large": (8, 64, 40, 40)}
 EPS = 1e-5
 
@@ -188,7 +185,6 @@ def contenders(name, size, training):
 @pytest.mark.parametrize("name", CONTESTS)
 @pytest.mark.parametrize("size", SHAPES)
 @pytest.mark.parametrize("training", [True, False], ids=["step", "inference"])
-def test_other_layer(compete, monkeypatch, name, size, training):
-    monkeypatch.setattr(harness, "race", partial(race, burst=0.003))  # there are many rows, of short calls
+def test_other_layer(compete, name, size, training):
     title = f"Other layers, {size}, {'forward plus backward' if training else 'inference'}"
-    compete(title, name, 0, *contenders(name, size, training))
+    compete(title, name, 0, *contenders(name, size, training), burst=0.003)  # there are many rows

@@ -1,6 +1,6 @@
 """Routes a call: straight to its cached plan, through the operators of `ops`, or to the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -68,6 +68,20 @@ def is_final(grad: Tensor) -> bool:
 def backward_plan(plan: Plan, dy: Tensor) -> Plan:
     """What runs an eager call's backward pass."""
     return plan if is_final(dy) else ops.Differentiable(ops.Geometry.of(plan.problem))
+
+
+def gradients_by_rerun(
+    function: Callable[..., Tensor], tensors: Sequence[Tensor | None], dy: Tensor, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """For a backward pass that is not final: through `function`, which repeats its forward in operators."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Aliases, so that a tensor that is used twice gets each use's gradient once.
+        inputs: list[Any] = [None if t is None else t.view_as(t) for t in tensors]
+        y = function(*inputs)
+    wanted = [t for t, needed in zip(inputs, needs, strict=True) if needed]
+    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=again))
+    return [next(found) if needed else None for needed in needs]
 
 
 class QuaternionConvolution(torch.autograd.Function):

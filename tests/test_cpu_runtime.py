@@ -110,6 +110,11 @@ def test_scratch_does_not_grow_with_the_batch(case):
     assert 0 < max(map(peak, (1, 16, 128, 1024))) < 2 << 20
 
 
+def test_a_wide_dilation_does_not_take_winograds_boxes():
+    problem = Case("wide", 1, 64, 64, (64, 64), dilation=400, padding=400).problem()
+    assert "winograd" not in cpu.plan(problem, forced=True).form("forward")
+
+
 def test_backward_saves_only_the_input_and_the_weight():
     x, weight, bias, _ = CASE.tensors()
     saved = []

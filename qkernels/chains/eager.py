@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..backends.blocks import Norm
-from ..dispatch import is_eager, is_final, plain_apply
+from ..dispatch import gradients_by_rerun, is_eager, is_final, plain_apply
 from ..ops import Forward, Geometry
 from . import passes
 from .layout import Operands, Step, autocast, plans_for
@@ -51,16 +51,13 @@ def _through_unfused(
     saved: list[Saved],
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    again = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
-        # Aliases, so that a weight that is used twice gets each use's gradient once.
-        inputs: list[Any] = [None if t is None else t.view_as(t) for t in chain([x], *parameters)]
-        y = inputs[0]
-        for link, p, s in zip(links, groups(Parameters, inputs[1:]), saved, strict=True):
-            y = _unfused(y, link, p, s)
-    wanted = [t for t, needed in zip(inputs, needs, strict=True) if needed]
-    found = iter(torch.autograd.grad(y, wanted, dy, create_graph=again))
-    return [next(found) if needed else None for needed in needs]
+    def rerun(y: Tensor, *flat: Tensor | None) -> Tensor:
+        with torch.autocast(dy.device.type, enabled=False):
+            for link, p, s in zip(links, groups(Parameters, flat), saved, strict=True):
+                y = _unfused(y, link, p, s)
+        return y
+
+    return gradients_by_rerun(rerun, list(chain([x], *parameters)), dy, needs)
 
 
 class _Chain(torch.autograd.Function):

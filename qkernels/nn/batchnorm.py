@@ -10,6 +10,7 @@ from torch.types import Device
 
 from ..arguments import check_channels
 from . import shared_variance
+from .layouts import guarded
 from .parts import widened
 from .whitening import whiten
 
@@ -90,8 +91,9 @@ class _QBatchNorm(_BatchNorm):
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.mode == "component":
-            return super().forward(input)
+        return guarded(super().forward if self.mode == "component" else self._by_covariance, input)
+
+    def _by_covariance(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         if input.shape[1] != self.num_features or not input.is_floating_point():
             raise ValueError(
@@ -115,9 +117,9 @@ class _QBatchNorm(_BatchNorm):
         elif from_batch:
             y, *seen = shared_variance.by_batch(x, weight, bias, self.eps)
         else:
-            y = shared_variance.by_statistics(
-                x, _like(x, mean), _like(x, self.running_cov), weight, bias, self.eps
-            )
+            # Backward reads the mean, which a training call may move before then.
+            centre = _like(x, mean).clone() if torch.is_grad_enabled() else _like(x, mean)
+            y = shared_variance.by_statistics(x, centre, _like(x, self.running_cov), weight, bias, self.eps)
         if self.training and self.track_running_stats:
             self._track(seen[0], seen[1].detach() * (count / (count - 1)))
         return _like(input, y)

@@ -16,6 +16,7 @@ from .folded_converter import fold
 from .stages import Stage, is_unwatched, take_stages
 
 _FEWEST_VALUES = 1 << 17  # on a CPU; smaller images stay in the cache, and repay none of the bookkeeping
+_STOCK = {nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d}
 
 
 class FusedBlock(nn.Sequential):
@@ -84,10 +85,13 @@ def _is_fusable(x: Any) -> bool:
 
 
 def _widest(modules: Iterable[nn.Module]) -> int | None:
-    """The most output channels. None with a stock convolution, which reaches our kernels only if fused."""
+    """The most output channels, or None with a stock layer that needs fusing at any size.
+
+    Only then does a stock convolution reach our kernels, or a stock norm avoid the fault in `layouts`.
+    """
     widest = 1
     for module in modules:
-        if type(module) in (nn.Conv1d, nn.Conv2d, nn.Conv3d):
+        if type(module) in _STOCK:
             return None
         if isinstance(module, (QConv1d, QConv2d, QConv3d)):
             widest = max(widest, module.out_channels)

@@ -121,14 +121,13 @@ def layers_read_by(module: nn.Module) -> Iterator[nn.Module]:
     helpers = [_steps(function.__code__) for function in _helpers(module, functions)]
     handed = {name for steps in methods + helpers for name in _values(steps)}
     by_name = {owner for steps in methods + helpers for owner in _weight_owners(steps)}
-    # Behind a local name or an index may be anything under a child that a method mentions, or hands on.
+    # Behind a local name or an index may be anything under a child that the same method mentions.
     under = {name for steps in methods if None in _weight_owners(steps) for name in _names(steps)}
-    if any(None in _weight_owners(steps) for steps in methods + helpers):
-        under |= handed
     children = [
         _steps(function.__code__) for child in module.children() for function in _forward_methods(child)
     ]
-    if any(None in _weight_owners(steps) for steps in children):
+    # Elsewhere it may be a layer that is handed on.
+    if any(None in _weight_owners(steps) for steps in methods + helpers + children):
         by_name |= handed
     for path, layer in module.named_modules(remove_duplicate=False):
         if path.rpartition(".")[2] in by_name or path.partition(".")[0] in under:

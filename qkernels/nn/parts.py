@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ..arguments import check_channels
 from ..dispatch import is_eager, plain_apply
@@ -45,7 +44,10 @@ def cat(tensors: Iterable[Tensor], dim: int = 1) -> Tensor:
         raise ValueError("there are no tensors to join: give at least one")
     parts, dim = [_by_part(tensor, dim) for tensor in tensors], dim % tensors[0].dim()
     if tensors[0].is_contiguous():
-        return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
+        try:
+            return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
+        except RuntimeError:
+            pass  # the error below names the caller's axes
     blocks = [each.unbind(dim) for each in parts]  # a `cat` of these keeps channels-last
     return torch.cat([each[part] for part in range(4) for each in blocks], dim)
 
@@ -76,12 +78,15 @@ def real_part(input: Tensor, dim: int = 1) -> Tensor:
 
 def squared_magnitude(input: Tensor, dim: int) -> Tensor:
     """In float32 or better: in 16 bits the squares would overflow, or round different lengths into ties."""
-    parts, dim = _by_part(widened(input), dim), dim % input.dim()
-    # Asking would pin a traced size.
-    if not is_dynamo_compiling() and type(count := input.numel()) is int and count < _SMALL:
-        return parts.mul(parts).sum(dim)
-    r, i, j, k = parts.unbind(dim)
+    r, i, j, k = _by_part(widened(input), dim).unbind(dim % input.dim())
     return (r * r).addcmul(i, i).addcmul(j, j).addcmul(k, k)
+
+
+def _lengths(input: Tensor, dim: int) -> Tensor:
+    if input.numel() >= _SMALL:
+        return squared_magnitude(input, dim).sqrt_()
+    parts = _by_part(widened(input), dim)
+    return parts.mul(parts).sum(dim % input.dim()).sqrt_()
 
 
 class _Magnitude(torch.autograd.Function):
@@ -89,7 +94,7 @@ class _Magnitude(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
-        lengths = squared_magnitude(x, dim).sqrt_()
+        lengths = _lengths(x, dim)
         ctx.save_for_backward(x, lengths)
         ctx.dim = dim % x.dim()
         return lengths
@@ -113,7 +118,7 @@ def magnitude(input: Tensor, dim: int = 1) -> Tensor:
     elif input.requires_grad and torch.is_grad_enabled():
         lengths = _apply_magnitude(input, dim)
     else:
-        lengths = squared_magnitude(input, dim).sqrt_()
+        lengths = _lengths(input, dim)
     return lengths.to(input.dtype) if lengths.dtype != input.dtype and input.is_floating_point() else lengths
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..dispatch import is_eager, is_final, plain_apply
+from ..dispatch import gradients_by_rerun, is_eager, is_final, plain_apply
 
 Normalised = tuple[Tensor, Tensor, Tensor]
 
@@ -44,14 +44,10 @@ class _OnKernels(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, *_: Tensor) -> Any:
         (x, weight, bias, mean, shared), needs = ctx.saved_tensors, ctx.needs_input_grad
         if not is_final(dy):
-            again = torch.is_grad_enabled()
-            with torch.enable_grad():
-                # Aliases, so that a weight that `x` also depends on gets only this use's gradient.
-                inputs = [None if t is None else t.view_as(t) for t in (x, weight, bias)]
-                y = _in_operators(*inputs, ctx.eps)[0]  # type: ignore[call-arg, arg-type]
-            wanted: list[Any] = [t for t, needed in zip(inputs, needs, strict=False) if needed]
-            found = iter(torch.autograd.grad(y, wanted, dy, create_graph=again))
-            return tuple(next(found) if needed else None for needed in needs)
+            found = gradients_by_rerun(
+                lambda x, w, b: _in_operators(x, w, b, ctx.eps)[0], (x, weight, bias), dy, needs[:3]
+            )
+            return *found, None
         inverse, shape = torch.cat([(shared + ctx.eps).rsqrt_()] * 4), (-1, *[1] * (x.dim() - 2))
         dx, dw, db = torch.ops.aten.native_batch_norm_backward.default(
             dy, x, weight, None, None, mean, inverse, True, ctx.eps, [needs[0], True, True]

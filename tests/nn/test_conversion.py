@@ -186,6 +186,18 @@ def test_a_read_outside_the_modules_methods_is_noticed(forward):
     assert model(torch.randn(2, 8)).shape == (2, 8)
 
 
+def test_a_helpers_read_of_one_weight_spares_the_layers_in_a_list():
+    def forward(self, x):
+        for layer in self.layers:
+            x = layer(x)
+        return _project(self.read, x)
+
+    original = type("Model", (nn.Module,), {"forward": forward})()
+    original.layers, original.read = nn.ModuleList([nn.Linear(8, 8), nn.Linear(8, 8)]), nn.Linear(8, 8)
+    model, _ = converted(original)
+    assert [type(layer) for layer in (*model.layers, model.read)] == [QLinear, QLinear, nn.Linear]
+
+
 @pytest.mark.parametrize(
     ("prepare", "words"),
     [

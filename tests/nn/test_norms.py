@@ -234,3 +234,31 @@ def test_second_derivatives_are_those_of_the_traced_form(mode, shape):
     loss = lambda x: layer(x).sin().sum()  # noqa: E731
     slopes = torch.autograd.grad(loss(x), x, create_graph=True)[0], torch.func.grad(loss)(x)
     assert_close(*(torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()]) for slope in slopes))
+
+
+@pytest.mark.parametrize("mode", ["component", "variance", "whiten"])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("shape", [(1, 8, 5, 4), (1, 8, 1, 6), (3, 8, 6, 1)], ids=str)
+@pytest.mark.parametrize("odd", ["input", "gradient"])
+def test_any_stride_on_an_axis_of_one(mode, training, shape, odd):
+    def odd_strides(t):
+        t = t.contiguous(memory_format=torch.channels_last)
+        return t.as_strided(shape, [8 if n == 1 else step for n, step in zip(shape, t.stride(), strict=True)])
+
+    def gradients(x, dy):
+        return torch.autograd.grad(norm(x.requires_grad_()), [x, *norm.parameters()], dy)
+
+    torch.manual_seed(0)
+    norm = qkernels.QBatchNorm2d(8, mode=mode, momentum=0.0, dtype=torch.float64).train(training)
+    x, dy = (torch.randn(shape, dtype=torch.float64) for _ in range(2))
+    found = gradients(odd_strides(x), dy) if odd == "input" else gradients(x.clone(), odd_strides(dy))
+    torch.testing.assert_close(found, gradients(x.clone(), dy))
+
+
+@pytest.mark.parametrize("mode", ["variance", "whiten"])
+def test_training_leaves_an_earlier_evaluations_gradient_alone(mode):
+    norm, x = qkernels.QBatchNorm2d(8, mode=mode).eval(), torch.randn(4, 8, 3, 3) + 5
+    expected = torch.autograd.grad(norm(x).sum(), norm.weight)
+    y = norm(x)
+    norm.train()(x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), norm.weight), expected)

@@ -56,3 +56,9 @@ def test_bad_input():
         QMaxPool2d(2)(torch.zeros(1, 6, 4, 4))
     with pytest.raises(ValueError, match="takes 4 axes"):
         QMaxPool2d(2)(torch.zeros(4, 4))
+
+
+def test_near_ties_fall_alike_in_any_batch():
+    x = torch.nn.functional.normalize(torch.randn(64, 4, 4, 16, 16), dim=1).flatten(1, 2)
+    pool = qkernels.QMaxPool2d(2)
+    assert torch.equal(pool(x)[:1], pool(x[:1]))

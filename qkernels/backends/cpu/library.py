@@ -29,7 +29,10 @@ def unavailable() -> str | None:
     try:
         module()
     except ImportError as error:
-        return f"its C++ kernels did not load ({error}); install a C++ compiler, then reinstall qkernels"
+        return (
+            f"its C++ kernels did not load ({error}); "
+            "install a C++ compiler, then reinstall qkernels with --no-cache"
+        )
     return None
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...problem import Sizes
 from .boxes import (
     CACHE,
+    MOST_PIXELS,
     MOST_SCRATCH,
     SHARED_CACHE,
     WAKING_THREADS,
@@ -100,7 +101,9 @@ class Planner:
         # Rounding the mixed values of Hamilton's eight products would lose small parts.
         if self.layout.pairs and self.sheets == 1:
             yield Form.PAIRED
-        if c.kernel[2:] in ((3, 3), (5, 5)) and prod(c.down + c.up) == 1:
+        # Dilated tiles interleave, and a box holds all that do.
+        fits = self.tile**2 * abs(prod(c.step[2:])) <= MOST_PIXELS // 2
+        if c.kernel[2:] in ((3, 3), (5, 5)) and prod(c.down + c.up) == 1 and fits:
             yield Form.WINOGRAD
 
     def _boxes(self, form: Form) -> list[Sizes]:
