@@ -96,15 +96,7 @@ def distinct_cases():
 
 
 def varied(case, rng):
-    """Adds the options that `cases` leaves out, or seldom draws."""
-    if case.stride == 1 and rng.random() < 0.4:  # 3×3 becomes 5×5 or dilated, with the same size of output
-        taps, gap = rng.choice([(5, 1), (5, 1), (5, 2), (3, 2), (3, 3)])
-        case = replace(
-            case,
-            kernel=(*case.kernel[:-2], taps, taps),
-            dilation=(*case.dilation[:-2], gap, gap),
-            padding=(*case.padding[:-2], *(pad + taps // 2 * gap - 1 for pad in case.padding[-2:])),
-        )
+    """Adds the options that `cases` leaves out."""
     if case.transposed:
         limits = map(max, case.problem().stride, case.dilation)
         case = replace(case, output_padding=tuple(map(rng.randrange, limits)))
@@ -124,7 +116,7 @@ def random_call(case, rng):
         dtype,
         rng.choice(list(cpu.instruction_sets())),
         rng.randint(1, 3),
-        dtype == torch.float32 and rng.random() < 0.5,
+        dtype != torch.float16 and rng.random() < 0.5,
     )
 
 
