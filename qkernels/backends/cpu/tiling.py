@@ -200,6 +200,8 @@ class Planner:
                     slabs, jobs = 1, ceil(boxes * splits * c.groups, threads)
                     cycles = jobs * job + share * packing * min(jobs, c.groups) * (1 if cached else 1.5)
                 cycles = cycles * max(1, work.held / MOST_SCRATCH) ** 2 + WAKING_THREADS * (threads > 1)
+                # Where the two are close, Winograd's larger scratch suffers more from a busy cache.
+                cycles *= 1.15 if form == Form.WINOGRAD and self.layout.pairs and self.sheets == 1 else 1
                 aligned = prod(self.layout.pool) > 1
                 tiling = Tiling(
                     form, aligned, trim, box, self.chunks, splits, slabs, self.stream, prefetch, threads
