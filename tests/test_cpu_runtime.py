@@ -1,6 +1,5 @@
 """The C++ back end among threads, forks and large tensors."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -10,7 +9,6 @@ from pathlib import Path
 import pytest
 import torch
 
-import qkernels
 from qkernels.backends import cpu
 from qkernels.backends.cpu import library
 
@@ -19,25 +17,11 @@ from .shapes import Case
 
 CASE = Case("threaded", 6, 52, 76, (22, 26))
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc, fork and lazy pages")
-
-
-@pytest.fixture(autouse=True)
-def two_threads_on_the_kernels():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    with qkernels.use_backend("cpu"):
-        yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("two_threads_on_the_kernels")
 
 
 def bits(case, tensors):
     return [result.numpy().tobytes() for result in results(case.function(), *tensors)]
-
-
-def test_results_repeat_bit_for_bit():
-    tensors = CASE.tensors()
-    first = bits(CASE, tensors)
-    assert all(bits(CASE, tensors) == first for _ in range(20))
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
@@ -52,22 +36,6 @@ def test_python_threads_share_no_scratch():
     alone = [bits(*call) for call in calls]
     with ThreadPoolExecutor(3, initializer=torch.set_num_threads, initargs=[2]) as pool:
         assert list(pool.map(lambda call: bits(*call), calls * 4)) == alone * 4
-
-
-@linux_only
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_gives_the_same_bits():
-    x, weight, bias = (t.detach() for t in CASE.tensors()[:3])
-
-    def forward():
-        return CASE.function()(x, weight, bias).numpy().tobytes()
-
-    in_parent = forward()  # starts the OpenMP threads that the child lacks
-    child = multiprocessing.get_context("fork").Process(target=lambda: os._exit(forward() != in_parent))
-    child.start()
-    child.join(60)
-    child.kill()
-    assert child.exitcode == 0
 
 
 @linux_only

@@ -29,15 +29,7 @@ from .test_cpu import run_tiled
 
 COUNT = int(os.environ.get("QKERNELS_STRESS", 100))
 DTYPES = [dtype for dtype in TOLERANCES if cpu.refusal(Case("any", 1, 8, 8, (8, 8)).problem(dtype)) is None]
-
-
-@pytest.fixture(autouse=True)
-def two_threads_on_the_kernels():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    with qkernels.use_backend("cpu"):
-        yield
-    torch.set_num_threads(before)
+pytestmark = pytest.mark.usefixtures("two_threads_on_the_kernels")
 
 
 def channels_last(tensor, rng):
