@@ -64,6 +64,7 @@ def train(options: Namespace) -> None:
         (data, options.model, recipe),
         lambda: sources.listed(options.source, options.label),
         lambda rows: sources.load(*data, out, rows),
+        lambda loaded: loaded.train.volumes,
         lambda loaded: train(loaded, out, options.model, recipe, seed, options.device, **rerun),
         **rerun,
     )

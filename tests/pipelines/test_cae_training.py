@@ -13,8 +13,9 @@ needs_extra()
 pytest.importorskip("nibabel", reason="needs the medical extra")
 from scipy import ndimage  # noqa: E402
 
-from qkernels.pipelines.cae import baselines, evaluate, measures, recipes, seen, trained  # noqa: E402
+from qkernels.pipelines.cae import baselines, evaluate, guard, measures, recipes, seen, trained  # noqa: E402
 from qkernels.pipelines.cae.train import Reconstruction, train  # noqa: E402
+from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.reading import scans  # noqa: E402
 from qkernels.pipelines.storage import sheets  # noqa: E402
 
@@ -140,6 +141,21 @@ def test_a_resumed_run_equals_an_unbroken_one(sheet, run, tmp_path):
         train(sheet, tmp_path, resume=True)
     assert (tmp_path / "weights.safetensors").read_bytes() == (run / "weights.safetensors").read_bytes()
     assert not list(tmp_path.glob(".*prepared*"))
+
+
+def test_a_stricter_guard_does_not_strand_a_run(sheet, tmp_path):
+    run, recipe = tmp_path / "run", replace(PAPER, epochs=1)
+    with (
+        patch.object(Reconstruction, "scores", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        train(sheet, run, recipe, 1)
+    with patch.object(guard.Guard, "fault", return_value="is refused"):
+        train(sheet, run, recipe, 1, resume=True)
+        with pytest.raises(PipelineError, match="has 3 faults"):  # the test scans alone
+            evaluate.evaluate([run], tmp_path / "out")
+        with pytest.raises(PipelineError, match="has 15 faults"):
+            train(sheet, run, recipe, 2, resume=True, overwrite=True)
 
 
 def test_every_bad_scan_is_listed(capsys, sheet, tmp_path):

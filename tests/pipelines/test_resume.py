@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from importlib import import_module
+from unittest.mock import patch
 
 import pytest
 
@@ -9,6 +10,7 @@ from .files import needs_extra, snapshot, write_set
 needs_extra()
 from qkernels.cli import main  # noqa: E402
 from qkernels.pipelines import medmnist_files, run_folder  # noqa: E402
+from qkernels.pipelines.datasets import sources  # noqa: E402
 from qkernels.pipelines.errors import PipelineError  # noqa: E402
 from qkernels.pipelines.recipes import DEFAULT, PAPER  # noqa: E402
 from qkernels.pipelines.reports import plots  # noqa: E402
@@ -79,6 +81,31 @@ def test_a_finished_run_is_not_prepared_again_while_nothing_changes(tmp_path, da
         scan_files.save(tmp_path / "scans" / f"{n}.nii.gz", scan_files.head(20 + n))
     assert main(command) == 1
     assert "data.train_volumes changed" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("partly_named", [False, True])
+def test_a_run_of_release_0_2_keeps_its_split_and_classes(tmp_path, data, capsys, partly_named):
+    scan_files = import_module(".scan_files", __package__)
+    sheet, out, lines = tmp_path / "scans.csv", tmp_path / "run", ["path,label,subject"]
+    labels = ["A\N{COMBINING DIAERESIS}", "B"] * 8  # composed, the first would sort last
+    for n, label in enumerate(labels):
+        path = scan_files.save(tmp_path / f"sub-{n % 8}_ses-{n // 8}.nii", scan_files.head(n))
+        lines.append(f"{path.name},{label},{'p' * (partly_named and not n)}")
+    sheet.write_text("\n".join(lines), encoding="utf-8")
+    rows = [row._replace(label=x, lone=True) for row, x in zip(sources.listed(sheet), labels, strict=True)]
+    begun = sources.load(sheet, size=4, rows=rows)
+    interrupted(2, begun, out, "cnn25d", replace(DEFAULT, epochs=2))
+
+    command = ["train", str(sheet), "--size", "4", "--model", "cnn25d", "--device", "cpu", "--out", str(out)]
+    with patch.object(Step, "__call__", side_effect=KeyboardInterrupt):
+        assert main([*command, "--epochs", "2", "--resume"]) == 130
+    assert main([*command, "--epochs", "2", "--resume"]) == 0
+    assert capsys.readouterr().err.count("keeps the split that it began with") == 2
+    assert (out / "split.csv").read_text(encoding="utf-8") == begun.split_sheet
+
+    # A new run never inherits it.
+    assert main([*command, "--epochs", "1", "--resume", "--overwrite"]) == partly_named
+    assert partly_named or (out / "split.csv").read_text(encoding="utf-8") != begun.split_sheet
 
 
 def test_other_data_or_options_are_refused_by_name(tmp_path, data):

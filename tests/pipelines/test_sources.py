@@ -75,6 +75,16 @@ def test_bids_names_tie_a_sheets_scans_without_a_subject_column():
     assert sum(map(len, people)) == 20
 
 
+def test_a_bids_subject_of_one_study_cannot_be_in_two_given_splits():
+    def rows(*paths):
+        plain = rows_of("abab", sides=["train", "train", "val", "val"])
+        return [plain[0]._replace(path=Path(paths[0])), *plain[1:3], plain[3]._replace(path=Path(paths[1]))]
+
+    with pytest.raises(PipelineError, match="subject 'sub-1' is in val, and also in train"):
+        splits.split(rows("/a/sub-1/ses-1/sub-1_T1w.nii", "/a/sub-1/ses-2/sub-1_T1w.nii"))
+    assert len(splits.split(rows("/a/sub-1/sub-1_T1w.nii", "/b/sub-1/sub-1_T1w.nii"))["val"]) == 2
+
+
 def test_merged_subject_cells_are_refused_where_the_split_is_drawn(tmp_path):
     sheet = study(tmp_path, 4)
     lines = [f"scans/{n}.nii.gz,{'FM'[n % 2]},{subject}" for n, subject in enumerate(["p", "", "q", "r"])]
@@ -242,6 +252,7 @@ def test_folders_named_after_splits_are_not_classes(tmp_path, layout):
 def test_masks_among_a_folders_scans_are_refused(tmp_path):
     for n in range(6):
         save(tmp_path / ["mask", "no mask"][n % 2] / f"{n}_masked.nii", head(n))
+    save(tmp_path / "mask" / "0_fl3d_seg.nii", head(6))
     assert sources.load(tmp_path, size=4).classes == ("mask", "no mask")
     save(tmp_path / "mask" / "0_seg.nii", np.sign(head()))
     with pytest.raises(PipelineError, match=r"masks among its scans, such as mask/0_seg\.nii"):

@@ -39,8 +39,8 @@ def digest(volume: np.ndarray) -> str:
     return f"v{store.digest(volume)}"
 
 
-def load(name: str, listed: list[Row], seed: int, folder: Path) -> Cohort:
-    """The volumes wait in `folder` until `preparation.discard`."""
+def load(name: str, listed: list[Row], seed: int, folder: Path, check: bool) -> Cohort:
+    """The volumes wait in `folder` until `preparation.discard`. If `check`, each must pass the guard."""
     parts = splits.split(listed, seed)
     rows = [row for part in parts.values() for row in part]
     sides, start = {}, 0
@@ -59,7 +59,8 @@ def load(name: str, listed: list[Row], seed: int, folder: Path) -> Cohort:
         raise preparation.refusal(repeats)
     train = volumes[sides["train"]]
     learnt = guard.learn(each_volume(train))
-    _check_all(guard.Guard(learnt), volumes, rows)
+    if check:
+        _check_all(guard.Guard(learnt), volumes, rows)
     # The median, so that one scan's hot voxel does not darken them all.
     scale = float(np.median([volume.max() for volume in each_volume(train)]))
 

@@ -60,7 +60,7 @@ def evaluate(
             "name a CSV that lists them after the run"
         )
     with folders.locked(folder):  # first, so that a folder that cannot be written wastes no work
-        volumes = seen.checked_volumes(rows, first)
+        volumes = seen.checked_volumes(rows, first, known)
         sides = seen.sides_in_run(rows, volumes, known)
         present = [side for side in SIDES if side in sides and (test or side != "test")]
         if not present:
@@ -127,7 +127,7 @@ def _baselines(
         if not all(row.path.exists() for row in wanted):
             progress.say("The run's training scans have moved: list them all in the CSV to get baselines.")
             return []
-        volumes, training = seen.checked_volumes(wanted, coder), np.arange(len(wanted))
+        volumes, training = seen.checked_volumes(wanted, coder, known), np.arange(len(wanted))
     methods = [Method("mean", "", None, baselines.fit_mean(volumes, training))]
     if pca:
         methods.append(Method("PCA", "", None, baselines.fit_pca(volumes, chosen=training)))

@@ -85,7 +85,7 @@ def measure(
     names = [columns.named(n, known) for n in names] if names else [n for n in USUAL_COLUMNS if n in known]
     model = Autoencoder(run, device)
     given = seen.scans_of(model.folder)
-    volumes = seen.checked_volumes(rows, model)
+    volumes = seen.checked_volumes(rows, model, given)
     sides = seen.sides_in_run(rows, volumes, given)
     training = np.flatnonzero(sides == "train")
     unseen = np.flatnonzero(sides == split).tolist()

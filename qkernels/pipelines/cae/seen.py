@@ -33,14 +33,25 @@ def called(row: Row) -> str | None:
     return splits.SPELLINGS.get(row.columns.get("split", "").lower())
 
 
-def checked_volumes(rows: Sequence[Row], coder: Autoencoder) -> np.ndarray:
-    """The rows' scans on the run's grid, in a temporary file. One error lists those that are refused."""
+def checked_volumes(rows: Sequence[Row], coder: Autoencoder, known: Sequence[Row]) -> np.ndarray:
+    """The rows' scans on the run's grid, in a temporary file. One error lists those that are refused.
+
+    Those that the run learnt from are never refused, though a later release's guard may be stricter.
+    """
+    learnt = {row.columns["digest"] for row in known if row.columns["split"] != "test"}
+
+    def read(path: Path) -> np.ndarray:
+        volume = coder.on_grid(path)
+        if cohort.digest(volume) not in learnt:
+            coder.guard.check(volume, path)
+        return volume
+
     if faults := [f"{row.place}: {row.fault}" for row in rows if row.fault]:
         raise preparation.refusal(faults)
     if not rows:
         return np.empty((0, *coder.shape), np.float32)
     paths, places = [row.path for row in rows], [row.place for row in rows]
-    return preparation.prepare(paths, coder.read, coder.shape, np.float32, places)
+    return preparation.prepare(paths, read, coder.shape, np.float32, places)
 
 
 def sides_in_run(rows: Sequence[Row], volumes: np.ndarray, known: Sequence[Row]) -> np.ndarray:

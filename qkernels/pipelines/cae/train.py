@@ -17,7 +17,7 @@ from ..errors import PipelineError
 from ..recipes import Optimisation
 from ..run_folder import Run
 from ..storage import sheets, store
-from ..training import devices
+from ..training import devices, resumption
 from ..training.attempt import attempt
 from ..training.fit import fit
 from ..training.task import Task
@@ -138,12 +138,19 @@ def train(
             f"--depth {depth} is for the paper's network: add --recipe paper, or leave it out"
         )
     source, folder, where = Path(expanduser(sheet)), Path(expanduser(out)), devices.prepare(device)
+
+    def load(rows: list[sheets.Row] | None) -> Cohort:
+        # A run's scans passed the check when it began, and a stricter release must not strand it.
+        check = not resumption.goes_on(folder, overwrite, resume)
+        return cohort.load(source.name, rows or [], seed, folder, check)
+
     return attempt(
         source,
         folder,
         (recipe, depth, seed),
         lambda: sheets.read(source),
-        lambda rows: cohort.load(source.name, rows or [], seed, folder),
+        load,
+        lambda data: data.split("train"),
         lambda data: fit(Reconstruction(data, recipe, depth, where), folder, seed, overwrite, resume),
         overwrite,
         resume,

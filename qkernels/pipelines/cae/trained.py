@@ -32,17 +32,21 @@ class Autoencoder:
             self.shape: tuple[int, ...] = tuple(grid["shape"])
             self.affine: np.ndarray = np.array(grid["affine"], float)
             self.scale: float = grid["scale"]  # the intensity that is 1 to the model
-            self._guard = Guard(run.description["guard"])
+            self.guard = Guard(run.description["guard"])
         if isinstance(self.model, CAE3D):
             self._code_shape = (1, *(edge >> self.model.depth for edge in self.shape))
         else:
             self._code_shape = (run.description["model"]["arguments"]["code_size"],)
         self.code_size = int(np.prod(self._code_shape))
 
+    def on_grid(self, path: str | Path) -> np.ndarray:
+        """The scan on the run's grid, by its header."""
+        return scans.resample(scans.read(Path(expanduser(path))), self.shape, self.affine).voxels
+
     def read(self, path: str | Path) -> np.ndarray:
-        """The scan on the run's grid, by its header, unless its code would mean nothing."""
-        volume = scans.resample(scans.read(Path(expanduser(path))), self.shape, self.affine).voxels
-        self._guard.check(volume, path)
+        """The same, unless its code would mean nothing."""
+        volume = self.on_grid(path)
+        self.guard.check(volume, path)
         return volume
 
     def encode(self, volumes: np.ndarray) -> np.ndarray:

@@ -5,9 +5,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from unicodedata import normalize
 
+import numpy as np
+
 from .. import progress
 from ..errors import PipelineError
-from ..reading import scan_formats
+from ..reading import scan_formats, scans
 from ..storage.sheets import Row
 from . import splits
 
@@ -17,7 +19,7 @@ _MASK = re.compile(r"(?<![a-z])(brainmask|mask|[ad]?seg|segmentation)s?(?![a-z])
 
 def read(root: Path) -> list[Row]:
     """`CLASS/SCAN` or `CLASS/SUBJECT/…/SCAN`. The splits' folders may lie above or below `CLASS`."""
-    rows, masks, others = [], [], list[Path]()
+    rows, suspects, others = [], [], list[Path]()
     found = _found(root, others)
     if _are_splits(root, [top.name for top in found]):
         groups = [(folder, top.name, paths) for top in found for folder, paths in _found(top, []).items()]
@@ -35,17 +37,27 @@ def read(root: Path) -> list[Row]:
             typed = path.relative_to(root).as_posix()
             rows.append(Row(path, typed, {"split": side}, f"class {label}", label, subject))
             if _MASK.search("/".join(within)):
-                masks.append(typed)
+                suspects.append(rows[-1])
     if not rows:
         raise PipelineError(f"{root} has no subfolders with scans: make one for each class, or give a CSV")
-    if 0 < len(masks) < len(rows):
+    if len(suspects) < len(rows) and (mask := next(filter(_is_mask, suspects), None)):
         raise PipelineError(
-            f"{root} holds masks among its scans, such as {masks[0]} ({len(masks)} in all), and each would "
-            "be trained on as a scan: move them away, or give a CSV"
+            f"{root} holds masks among its scans, such as {mask.typed}, and each would be trained on as a "
+            "scan: move them away, or give a CSV"
         )
     if others:
         progress.say(f"Leaving out files in no scan format, such as {others[0]} ({len(others)} in all)")
     return rows
+
+
+def _is_mask(row: Row) -> bool:
+    """A name proves nothing: `seg` is also a kind of MRI sequence. A mask's voxels mostly repeat the last."""
+    try:
+        voxels = scans.read(row.path).voxels
+    except PipelineError:  # it is reported with the other bad scans
+        return False
+    inside = voxels[1:] > voxels.min()
+    return bool(2 * np.count_nonzero(inside & (voxels[1:] == voxels[:-1])) >= np.count_nonzero(inside))
 
 
 def _found(parent: Path, others: list[Path]) -> dict[Path, list[Path]]:

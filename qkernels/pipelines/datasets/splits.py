@@ -17,7 +17,6 @@ SPELLINGS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
-_BIDS_NAME = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
 
 
 def split(rows: Sequence[Row], seed: int = 0) -> dict[str, list[Row]]:
@@ -71,8 +70,7 @@ def repeats(parts: dict[str, list[Row]], digests: Sequence[str]) -> list[str]:
 
 def subject_of(row: Row) -> str:
     """Equal for one person's rows: the subject's cell, or else a BIDS file name's. Empty if unknown."""
-    named = _BIDS_NAME.match(row.path.name)
-    return _meant(row.subject or (named[0] if named else ""))
+    return _meant(row.subject or row.named_subject())
 
 
 def _meant(text: str) -> str:
@@ -99,7 +97,7 @@ def _cell_faults(rows: Sequence[Row], given: Sequence[str]) -> Iterator[str]:
 
 def _leaks(rows: Sequence[Row], images: Sequence[Hashable], given: Sequence[str]) -> Iterator[str]:
     by_image: dict[Hashable, int] = {}
-    by_subject: dict[str, int] = {}
+    by_subject: dict[tuple[str, str], int] = {}
     for n, row in enumerate(rows):
         if row.fault:
             continue
@@ -109,11 +107,13 @@ def _leaks(rows: Sequence[Row], images: Sequence[Hashable], given: Sequence[str]
             yield f"{same}, but in {given[n]} and not {given[first]}: keep each scan in one split"
         elif row.label and rows[first].label and row.label != rows[first].label:
             yield f"{same}, but labelled {row.label!r} and not {rows[first].label!r}: keep one of them"
-        if row.subject and given[n]:
-            first = by_subject.setdefault(_meant(row.subject), n)
+        if (subject := row.subject or row.named_subject()) and given[n]:
+            # Every BIDS study has a sub-01, so a file's name proves a leak only within one study's folder.
+            study = "" if row.subject else str(row.path).partition(subject)[0]
+            first = by_subject.setdefault((study, subject_of(row)), n)
             if given[n] != given[first]:
                 yield (
-                    f"{row.place}: subject {row.subject!r} is in {given[n]}, and also in {given[first]} "
+                    f"{row.place}: subject {subject!r} is in {given[n]}, and also in {given[first]} "
                     f"({rows[first].place}): keep each subject in one split"
                 )
 

@@ -17,6 +17,7 @@ _UNDECODED = "\N{REPLACEMENT CHARACTER}"
 # A joined file's byte-order mark, the marks that come with pasted text, and DOS's end of file.
 _INVISIBLE = "\ufeff\u200b\u200e\u200f\u202a\u202c\x1a"
 _SUBJECT = re.compile(r"(subject|participant|patient)[ _-]?(id)?")
+_BIDS_NAME = re.compile(r"sub-[A-Za-z0-9]+(?=_)")
 _FORMULA = re.compile(r"[\t\r\n]|\s*(?![+-]\d+(\.\d+)?\Z)[=+@-]")
 _QUOTED = ";\t\r\n"
 
@@ -29,10 +30,16 @@ class Row(NamedTuple):
     label: str | None = None  # None if no label was asked for
     subject: str = ""
     fault: str = ""  # why the cells cannot be trusted; `splits.split` reports it
+    lone: bool = False  # without a subject it is tied to no other scan, as in a run that release 0.2.0 began
 
     def lacks_subject(self) -> bool:
         """Whether it has a cell for the subject, and that is empty."""
-        return not self.subject and any(map(_SUBJECT.fullmatch, self.columns))
+        return not (self.subject or self.lone) and any(map(_SUBJECT.fullmatch, self.columns))
+
+    def named_subject(self) -> str:
+        """The `sub-01` of a BIDS file name, or else empty."""
+        named = None if self.lone else _BIDS_NAME.match(self.path.name)
+        return named[0] if named else ""
 
 
 def column_name(text: str) -> str:

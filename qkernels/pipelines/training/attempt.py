@@ -6,13 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from .. import progress, run_folder
 from ..errors import PipelineError
 from ..reading import preparation
 from ..run_folder import Run
 from ..storage import folders
 from ..storage.sheets import Row
-from . import team
+from . import resumption, team
 
 Data = TypeVar("Data")
 
@@ -23,14 +25,16 @@ def attempt(
     options: object,
     listed: Callable[[], list[Row] | None],
     load: Callable[[list[Row] | None], Data],
+    training: Callable[[Data], np.ndarray],
     train: Callable[[Data], Run],
     overwrite: bool = False,
     resume: bool = False,
 ) -> Run:
     """`train(load(listed()))`, unless the run to resume was finished on these very files and `options`.
 
-    The repr of `options` must hold all else that the run depends on. Under torchrun, only the leader lists
-    and loads. Scans that `load` prepared in `folder` stay for as long as there is a run to resume.
+    The repr of `options` must hold all else that the run depends on. `training` picks the data's training
+    volumes. Under torchrun, only the leader lists and loads. Scans that `load` prepared in `folder` stay for
+    as long as there is a run to resume.
     """
     receipt, request = folders.scratch_path(folder, "finished"), ""
 
@@ -50,6 +54,8 @@ def attempt(
             if run_folder.is_finished(folder) and receipt.read_bytes() == signature():
                 progress.say(f"The run in {folder} is already finished.")
                 return run_folder.load(folder)
+        if rows and resumption.goes_on(folder, overwrite, resume):
+            return resumption.as_begun(folder, rows, load, training)
         return load(rows)
 
     begun = team.share(begin)
