@@ -10,6 +10,7 @@ import shlex
 import subprocess
 import sys
 import threading
+from enum import IntEnum
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,10 @@ class Remote:
 class Request(pickle.Pickler):
     def persistent_id(self, value):
         return value.place if isinstance(value, Remote) else None
+
+    def reducer_override(self, value):
+        """The server cannot import an enumeration's class."""
+        return (int, (value.value,)) if isinstance(value, IntEnum) else NotImplemented
 
 
 class Reply(pickle.Unpickler):
