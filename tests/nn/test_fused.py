@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import qkernels
 from qkernels import FusedBlock, QBatchNorm2d, QConv2d
 from qkernels.backends import cpu
+from qkernels.nn.fused import _FEWEST_VALUES
 
 from .fused_cases import CASES, Case, assert_same, block, build, check, outcome, separate
 
@@ -29,7 +30,7 @@ def fused_passes(model, x):
 
 
 def test_small_images_are_fused_only_when_forced_or_for_a_stock_convolution(monkeypatch):
-    monkeypatch.undo()
+    monkeypatch.setattr("qkernels.nn.fused._FEWEST_VALUES", _FEWEST_VALUES)
     model, small = FusedBlock(QConv2d(4, 64, 3, padding=1), nn.ReLU()), torch.randn(1, 4, 8, 8)
     assert (fused_passes(model, small), fused_passes(model, torch.randn(1, 4, 48, 48))) == (0, 1)
     assert fused_passes(FusedBlock(nn.Conv2d(4, 8, 3), nn.ReLU()), small) == 1
