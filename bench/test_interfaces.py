@@ -37,6 +37,7 @@ def inference(model, x, dy):
 @pytest.mark.parametrize("size", SHAPES)
 @pytest.mark.parametrize("step", [training_step, inference], ids=["training", "inference"])
 def test_interfaces(benchmark, report, compiled, request, step, size):
+    torch.compiler.reset()
     x, dy = torch.randn(SHAPES[size], requires_grad=True), torch.randn(SHAPES[size])
     model = network(qkernels.QConv2d, x.shape[1])
     ours = {
@@ -44,12 +45,11 @@ def test_interfaces(benchmark, report, compiled, request, step, size):
         "Module": model,
         "Converted": qkernels.convert(network(nn.Conv2d, x.shape[1])),
         "FusedBlock": qkernels.FusedBlock(*model),
+        "Compiled": torch.compile(model, dynamic=False),
     }
     forms = rivals.stock_forms(partial(F.conv2d, padding=1), "separable", x)
     stock = {name: swapped(model, form) for name, form in forms.items()}
     if compiled:
-        torch.compiler.reset()
-        ours["Compiled"] = torch.compile(model, dynamic=False)
         stock |= {f"{name} compiled": torch.compile(m, dynamic=False) for name, m in stock.items()}
 
     last = [t.detach().contiguous(memory_format=torch.channels_last).requires_grad_(t is x) for t in (x, dy)]
